@@ -8,9 +8,10 @@ use aya_ebpf::programs::BtfTracePointContext;
 use ranksnoop_ebpf::{Call, Field, Kind};
 
 use crate::data::{self, EAGAIN};
-use crate::kernel::{Object, call_of, copy_from_user, setting};
+use crate::kernel::{Registers, copy_from_user};
+use crate::limits;
 use crate::maps::launch_of;
-use crate::sockets::{behind, in_scope, inode_of, report};
+use crate::sockets::{behind, in_scope, inode_of, is_tcp, report};
 use crate::tasks::{current_pid, introduce};
 
 const EINPROGRESS: i32 = 115;
@@ -20,13 +21,13 @@ pub struct Returned {
     pub call: Call,
     pub pid: u32,
     pub result: i64,
-    registers: Object,
+    pub registers: Registers,
 }
 
 impl Returned {
     #[inline(always)]
     pub fn argument<const N: usize>(&self) -> u64 {
-        self.registers.at(setting(|config| &config.argument_registers[N]).into())
+        self.registers.argument::<N>()
     }
 
     #[inline(always)]
@@ -37,24 +38,23 @@ impl Returned {
 
 #[btf_tracepoint(function = "sys_exit")]
 pub fn sys_exit(context: BtfTracePointContext) -> u32 {
-    let registers = Object(context.arg(0));
-    let number: u32 = registers.at(setting(|config| &config.number_register).into());
-    let Ok(call) = zerocopy::try_transmute!(call_of(number as usize)) else { return 0 };
+    let (registers, result) = (Registers::of(&context), context.arg(1));
+    if limits::is_out_of_descriptors(result) {
+        limits::report(result);
+        return 0;
+    }
+    let call = registers.call();
     if call == Call::Other {
         return 0;
     }
     let pid = current_pid();
     let launch = launch_of(pid);
     let moves_data = call as u8 > Call::Accept as u8;
-    if moves_data && launch == 0 {
+    if moves_data && launch == 0 || !registers.is_native() {
         return 0;
     }
-    // A 32-bit process numbers its calls differently.
-    let mode: u32 = registers.at(setting(|config| &config.mode_register).into());
-    if mode & setting(|config| &config.mode_mask) != setting(|config| &config.native_mode) {
-        return 0;
-    }
-    let returned = Returned { call, pid, result: context.arg(1), registers };
+
+    let returned = Returned { call, pid, result, registers };
     if moves_data {
         data::moved(&returned);
     } else {
@@ -66,7 +66,8 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
 /// `bind`, `listen`, `connect` and `accept`, by anyone in a watched namespace.
 #[inline(always)]
 fn set_up(returned: &Returned, launch: u32) -> Option<()> {
-    let mut sock = behind(returned.argument::<0>()).filter(|sock| in_scope(*sock, launch))?;
+    let mut sock =
+        behind(returned.argument::<0>()).filter(|sock| is_tcp(*sock) && in_scope(*sock, launch))?;
     let mut argument = returned.argument::<1>();
     let kind = match returned.call {
         Call::Bind => Kind::Bind,

@@ -28,6 +28,7 @@ fields! {
     TaskNamespaces = "task_struct"."nsproxy",
     SignalLive = "signal_struct"."live",
     SignalExitCode = "signal_struct"."group_exit_code",
+    SignalFileLimit = "signal_struct"."rlim[7]",
     PidLevel = "pid"."level",
     PidNumbers = "pid"."numbers",
     UpidNamespace = "upid"."ns",
@@ -67,6 +68,7 @@ fields! {
     SockSoftError = "sock"."sk_err_soft",
     SockShutdown = "sock"."sk_shutdown",
     SockSocket = "sock"."sk_socket",
+    SockBacklog = "sock"."sk_max_ack_backlog",
     SockLocalPort = "inet_sock"."inet_sport",
     TcpSndNxt = "tcp_sock"."snd_nxt",
     TcpSndUna = "tcp_sock"."snd_una",
@@ -82,6 +84,11 @@ fields! {
 #[repr(u8)]
 pub enum Call {
     Other,
+    /// This and the next two are known only while every call is traced.
+    Create,
+    Close,
+    /// Any other call on a socket that moves no data.
+    Control,
     Bind,
     Listen,
     Connect,
@@ -109,8 +116,8 @@ pub struct Config {
     pub offsets: [u32; FIELDS.len()],
     /// Where `pt_regs` keeps the call's number.
     pub number_register: u32,
-    /// Where `pt_regs` keeps the first four arguments when the call returns.
-    pub argument_registers: [u32; 4],
+    /// Where `pt_regs` keeps the first five arguments when the call returns.
+    pub argument_registers: [u32; 5],
     /// A call is native when the register at this offset, under `mode_mask`, is `native_mode`.
     pub mode_register: u32,
     pub mode_mask: u32,
@@ -118,6 +125,8 @@ pub struct Config {
     pub upid_size: u32,
     /// Inode of the recorder's pid namespace, or 0 when that is the kernel's first.
     pub pid_namespace: u32,
+    /// Non-zero if what a job's process starts is part of the job.
+    pub follow_forks: u32,
     /// The [`Call`] of each system-call number.
     pub calls: [u8; CALL_NUMBERS],
 }

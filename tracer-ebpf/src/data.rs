@@ -8,8 +8,9 @@ use zerocopy::FromBytes;
 
 use crate::calls::Returned;
 use crate::kernel::{Object, copy_from_user, user};
+use crate::lookups;
 use crate::maps::{FLOWS, count, emit};
-use crate::sockets::{behind, report};
+use crate::sockets::{behind, is_tcp, report};
 use crate::tasks::introduce;
 
 pub const EAGAIN: i32 = 11;
@@ -19,17 +20,17 @@ const ERESTARTSYS: i32 = 512;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: these take nothing from the stream.
 const NOT_CONSUMING: u64 = 0x1 | 0x2 | 0x2000;
 const MSG_TRUNC: u64 = 0x20;
-const MSGHDR_IOV: u64 = 16;
-const MMSGHDR_LENGTH: u64 = 56;
-const MMSGHDR_SIZE: u64 = 64;
+pub const MSGHDR_IOV: u64 = 16;
+pub const MMSGHDR_LENGTH: u64 = 56;
+pub const MMSGHDR_SIZE: u64 = 64;
 const VECTOR_PARTS: u64 = 8;
 const BATCHED_MESSAGES: u64 = 64;
 
 #[derive(FromBytes)]
 #[repr(C)]
-struct WithBytes<const N: usize> {
-    record: DataRecord,
-    bytes: [u8; N],
+pub struct WithBytes<Record, const N: usize> {
+    pub record: Record,
+    pub bytes: [u8; N],
 }
 
 /// One direction of one socket, during one call.
@@ -65,6 +66,11 @@ pub fn moved(returned: &Returned) -> Option<()> {
         }
         None => return None,
     };
+    // Only a TCP socket has a flow, which spares the usual case three reads.
+    if FLOWS.get_ptr(sock.0).is_none() && !is_tcp(sock) {
+        lookups::moved(returned, sock, sending);
+        return None;
+    }
     let flow = flow_of(sock)?;
     if returned.result <= 0 {
         match returned.errno() {
@@ -169,7 +175,7 @@ fn opens_store(address: u64, length: u64) -> bool {
 
 #[inline(always)]
 fn copy<const N: usize>(stream: &Stream, address: u64, length: u64) {
-    emit(stream.kind, stream.pid, |place: &mut WithBytes<N>, head| {
+    emit(stream.kind, stream.pid, |place: &mut WithBytes<DataRecord, N>, head| {
         place.record = DataRecord { head, sock: stream.sock.0, offset: stream.offset, length };
         let copied = copy_from_user(&mut place.bytes, address, length.min(N as u64));
         if !copied {

@@ -3,7 +3,8 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated;
-use ranksnoop_ebpf::{CALL_NUMBERS, Config, Field};
+use aya_ebpf::programs::BtfTracePointContext;
+use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, Field};
 use zerocopy::FromBytes;
 
 #[unsafe(no_mangle)]
@@ -17,9 +18,46 @@ pub fn setting<T: Copy>(pick: impl FnOnce(&Config) -> &T) -> T {
     unsafe { core::ptr::read_volatile(pick(CONFIG.assume_init_ref())) }
 }
 
-#[inline(always)]
-pub fn call_of(number: usize) -> u8 {
-    if number < CALL_NUMBERS { setting(|config| &config.calls[number]) } else { 0 }
+/// The registers of a system call. The verifier knows their type and the offsets are constants to
+/// it, so they are read directly, which keeps the cost to unrelated calls low.
+#[derive(Clone, Copy)]
+pub struct Registers(*const u8);
+
+impl Registers {
+    #[inline(always)]
+    pub fn of(context: &BtfTracePointContext) -> Self {
+        Self(context.arg(0))
+    }
+
+    #[inline(always)]
+    fn read<T: FromBytes + Copy>(self, offset: u32) -> T {
+        // SAFETY: the verifier refuses the program unless the offset is a member's.
+        unsafe { self.0.add(offset as usize).cast::<T>().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn number(self) -> u32 {
+        self.read(setting(|config| &config.number_register))
+    }
+
+    #[inline(always)]
+    pub fn call(self) -> Call {
+        let number = self.number() as usize;
+        let call = if number < CALL_NUMBERS { setting(|config| &config.calls[number]) } else { 0 };
+        zerocopy::try_transmute!(call).unwrap_or(Call::Other)
+    }
+
+    #[inline(always)]
+    pub fn argument<const N: usize>(self) -> u64 {
+        self.read(setting(|config| &config.argument_registers[N]))
+    }
+
+    /// A 32-bit process numbers its calls differently.
+    #[inline(always)]
+    pub fn is_native(self) -> bool {
+        let mode = u32::from(self.read::<u8>(setting(|config| &config.mode_register)));
+        mode & setting(|config| &config.mode_mask) == setting(|config| &config.native_mode)
+    }
 }
 
 #[inline(always)]

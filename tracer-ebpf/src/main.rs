@@ -6,10 +6,13 @@
 mod calls;
 mod data;
 mod kernel;
+mod limits;
+mod lookups;
 mod maps;
 mod sockets;
 mod states;
 mod tasks;
+mod trace;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

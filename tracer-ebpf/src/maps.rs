@@ -17,9 +17,9 @@ pub static JOB: HashMap<u32, u32> = HashMap::with_max_entries(16_384, 0);
 /// Inodes of the network namespaces that the job uses.
 #[map]
 pub static NAMESPACES: HashMap<u32, u8> = HashMap::with_max_entries(1024, 0);
-/// Processes that the recorder has been told about.
+/// Processes that the recorder has been told about, and when each last ran out of descriptors.
 #[map]
-pub static INTRODUCED: LruHashMap<u32, u8> = LruHashMap::with_max_entries(16_384, 0);
+pub static INTRODUCED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16_384, 0);
 #[map]
 pub static FLOWS: HashMap<u64, Flow> = HashMap::with_max_entries(65_536, 0);
 

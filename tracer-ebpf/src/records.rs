@@ -4,6 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 /// Marks a pid from the kernel's first pid namespace, for a process the recorder cannot see.
 pub const HIDDEN_PID: u32 = 1 << 31;
+/// Marks a process that is not traced itself until it runs another program. Its children inherit it.
+pub const UNTIL_EXEC: u32 = 1 << 31;
 /// How much of each direction of a job's connection is reported.
 pub const FIRST_BYTES: usize = 256;
 /// How much of each call on a store connection is reported.
@@ -21,6 +23,13 @@ pub enum Kind {
     /// [`DataRecord`], followed by the bytes.
     Sent,
     Received,
+    /// [`DataRecord`] of a DNS message, followed by the bytes.
+    Query,
+    Answer,
+    /// [`LimitRecord`].
+    NoDescriptor,
+    /// [`CallRecord`], followed by the bytes.
+    Call,
     /// This and the rest are [`SocketRecord`]s.
     Bind,
     Listen,
@@ -74,6 +83,7 @@ pub struct DataRecord {
     pub head: Head,
     pub sock: u64,
     /// Position in this direction of the stream. What no record covers is a gap.
+    /// For DNS, the errno of a call that failed.
     pub offset: u64,
     pub length: u64,
 }
@@ -86,7 +96,7 @@ pub struct SocketRecord {
     pub sock: u64,
     /// 0 before `accept` and after `close`.
     pub inode: u64,
-    /// The listener's inode, for a successful [`Kind::Accept`]; the backlog, for [`Kind::Listen`].
+    /// The listener's inode, for a successful [`Kind::Accept`]; the backlog, for a listener.
     pub argument: u64,
     pub bytes_acked: u64,
     pub bytes_received: u64,
@@ -113,6 +123,75 @@ pub struct SocketRecord {
     pub shutdown: u8,
     /// The byte of `sock_common` that holds `skc_reuse`, `skc_reuseport` and `skc_ipv6only`.
     pub options: u8,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct LimitRecord {
+    pub head: Head,
+    /// The soft and the hard limit on open files.
+    pub limits: [u64; 2],
+    pub errno: i32,
+}
+
+/// A socket of any family, as a traced call finds it. `inode` is 0 where there is none.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Ends {
+    pub inode: u64,
+    pub local: [u8; 16],
+    pub remote: [u8; 16],
+    pub local_port: [u8; 2],
+    pub remote_port: [u8; 2],
+    pub family: u16,
+    pub protocol: u16,
+}
+
+/// A traced call that has not returned yet.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Entered {
+    /// 0 for a call that began before the trace.
+    pub time: u64,
+    pub ends: Ends,
+    pub pid: u32,
+    pub thread: u32,
+    pub number: u32,
+    pub descriptor: i32,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct CallRecord {
+    pub head: Head,
+    /// With the socket as the call left it, or the new one after `socket` and `accept`.
+    pub entered: Entered,
+    pub result: i64,
+    /// The second, third and fourth.
+    pub arguments: [u64; 3],
+    pub spin: Spin,
+    /// The address that `bind`, `connect` or `sendto` was given, or the start of an option's value.
+    pub pointed_at: [u8; 24],
+    /// How many of the bytes that follow are the call's.
+    pub captured: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SpinKey {
+    pub inode: u64,
+    pub thread: u32,
+    pub number: u32,
+}
+
+/// Running totals of the `EAGAIN`s that followed another on the same [`SpinKey`].
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Spin {
+    pub count: u64,
+    pub nanoseconds: u64,
+    /// Non-zero while the latest result is `EAGAIN`.
+    pub spinning: u64,
 }
 
 /// What the kernel keeps for each socket that a job process has used.

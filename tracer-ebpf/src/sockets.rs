@@ -5,7 +5,7 @@ use ranksnoop_ebpf::{Field, Kind, SocketRecord};
 use crate::kernel::Object;
 use crate::maps::{FLOWS, NAMESPACES, emit};
 
-const AF_INET: u16 = 2;
+pub const AF_INET: u16 = 2;
 const SOCK_STREAM: u16 = 1;
 const IPPROTO_TCP: u16 = 6;
 
@@ -16,7 +16,7 @@ pub fn is_tcp(sock: Object) -> bool {
         && matches!(sock.get::<u16>(Field::SockFamily), AF_INET | 10)
 }
 
-/// The TCP socket behind one of the calling process's descriptors.
+/// The socket, of any kind, behind one of the calling process's descriptors.
 #[inline(always)]
 pub fn behind(descriptor: u64) -> Option<Object> {
     let descriptor = descriptor as u32;
@@ -30,7 +30,7 @@ pub fn behind(descriptor: u64) -> Option<Object> {
     if socket.0 == 0 || socket.follow(Field::SocketFile) != file {
         return None;
     }
-    Some(socket.follow(Field::SocketSock)).filter(|sock| is_tcp(*sock))
+    Some(socket.follow(Field::SocketSock))
 }
 
 /// Whether the socket's network namespace is watched. It is from the job's first use of it.

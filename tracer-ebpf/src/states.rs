@@ -65,8 +65,8 @@ fn swap_handled(slot: u32, sock: u64) -> u64 {
 #[inline(always)]
 fn state_changes(context: &BtfTracePointContext, sock: Object) {
     let (old, new) = (context.arg::<u32>(1) as u8, context.arg::<u32>(2) as u8);
-    // The one change that is always made by the socket's owner.
-    let pid = if new == SYN_SENT { current_pid() } else { 0 };
+    // The changes that are always made by the socket's owner.
+    let pid = if new == SYN_SENT || new == LISTEN { current_pid() } else { 0 };
     if old == new || !is_tcp(sock) || !in_scope(sock, launch_of(pid)) {
         return;
     }
@@ -76,6 +76,9 @@ fn state_changes(context: &BtfTracePointContext, sock: Object) {
     report(Kind::State, pid, sock, |record| {
         record.old_state = old;
         record.state = new;
+        if new == LISTEN {
+            record.argument = sock.get::<u32>(Field::SockBacklog).into();
+        }
     });
 }
 

@@ -9,7 +9,7 @@ use aya_ebpf::helpers::{
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use aya_log_ebpf::debug;
-use ranksnoop_ebpf::{ExitRecord, Field, HIDDEN_PID, Kind, Loss, TaskRecord};
+use ranksnoop_ebpf::{ExitRecord, Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
 
 use crate::kernel::{Object, offset, setting};
 use crate::maps::{INTRODUCED, JOB, count, emit, launch_of};
@@ -17,14 +17,14 @@ use crate::maps::{INTRODUCED, JOB, count, emit, launch_of};
 /// How deep in nested pid namespaces the recorder may run.
 const PID_LEVELS: u64 = 6;
 
-/// The pid of `task`'s process as the recorder sees it.
+/// The id of a thread as the recorder sees it.
 #[inline(never)]
-fn pid_of(task: Object) -> u32 {
+pub fn id_of(task: Object) -> u32 {
     let namespace = setting(|config| &config.pid_namespace);
     if namespace == 0 {
-        return task.get(Field::TaskTgid);
+        return task.get(Field::TaskThreadId);
     }
-    let pid = task.follow(Field::TaskLeader).follow(Field::TaskPid);
+    let pid = task.follow(Field::TaskPid);
     let deepest = u64::from(pid.get::<u32>(Field::PidLevel));
     let upid_size = u64::from(setting(|config| &config.upid_size));
     for level in 1..PID_LEVELS {
@@ -36,7 +36,12 @@ fn pid_of(task: Object) -> u32 {
             return upid.at(0);
         }
     }
-    task.get::<u32>(Field::TaskTgid) | HIDDEN_PID
+    task.get::<u32>(Field::TaskThreadId) | HIDDEN_PID
+}
+
+#[inline(always)]
+fn pid_of(task: Object) -> u32 {
+    id_of(task.follow(Field::TaskLeader))
 }
 
 #[inline(always)]
@@ -61,7 +66,7 @@ pub fn introduce(pid: u32) {
         record.started = leader.get(Field::TaskStart);
         record.parent = pid_of(leader.follow(Field::TaskParent));
         record.uid = bpf_get_current_uid_gid() as u32;
-        record.launch = launch_of(pid);
+        record.launch = launch_of(pid) & !UNTIL_EXEC;
         record.netns =
             task.follow(Field::TaskNamespaces).follow(Field::NamespacesNet).get(Field::NetInode);
         leader.copy(Field::TaskComm, &mut record.name);
@@ -99,7 +104,11 @@ fn copy_path(file: Object, record: &mut TaskRecord) {
 pub fn sched_process_fork(context: BtfTracePointContext) -> u32 {
     let child = Object(context.arg(1));
     let launch = launch_of(current_pid());
-    if launch == 0 || child.get::<u32>(Field::TaskThreadId) != child.get(Field::TaskTgid) {
+    let passes_on = setting(|config| &config.follow_forks) != 0 || launch & UNTIL_EXEC != 0;
+    if launch == 0
+        || !passes_on
+        || child.get::<u32>(Field::TaskThreadId) != child.get(Field::TaskTgid)
+    {
         return 0;
     }
     let pid = pid_of(child);
@@ -114,7 +123,9 @@ pub fn sched_process_fork(context: BtfTracePointContext) -> u32 {
 pub fn sched_process_exec(_: BtfTracePointContext) -> u32 {
     let pid = current_pid();
     let _ = INTRODUCED.remove(pid);
-    if launch_of(pid) != 0 {
+    let launch = launch_of(pid);
+    if launch != 0 {
+        let _ = JOB.insert(pid, launch & !UNTIL_EXEC, 0);
         introduce(pid);
     }
     0

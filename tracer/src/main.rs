@@ -12,6 +12,7 @@ mod report;
 mod rules;
 mod session;
 mod team;
+mod trace;
 mod wire;
 
 use std::process::ExitCode;

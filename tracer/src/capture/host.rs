@@ -25,6 +25,15 @@ pub struct HostFacts {
     pub firewall: Option<Vec<FirewallRule>>,
     #[serde(default)]
     pub socket_programs: Vec<SocketProgram>,
+    /// `net.core.somaxconn`, which caps every backlog.
+    #[serde(default)]
+    pub backlog_limit: Option<u32>,
+    /// The name servers of /etc/resolv.conf.
+    #[serde(default)]
+    pub resolvers: Vec<IpAddr>,
+    /// Active RDMA ports, as `mlx5_0:1`.
+    #[serde(default)]
+    pub rdma_ports: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +41,30 @@ pub struct Interface {
     pub name: String,
     pub up: bool,
     pub addresses: Vec<Prefix>,
+    #[serde(default)]
+    pub link: Link,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Link {
+    /// As `ip -d link` names it: `bridge`, `veth`, `tun`. A NIC has none.
+    pub kind: Option<String>,
+    pub mtu: Option<u32>,
+    /// In Mbit/s, as its driver claims.
+    pub speed: Option<u32>,
+    pub driver: Option<String>,
+    /// The bond or bridge that it is a member of.
+    pub member_of: Option<String>,
+    /// The interface that a VLAN or the like lies on.
+    pub parent: Option<String>,
+    pub bond: Option<Bond>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bond {
+    pub mode: String,
+    pub hash_policy: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

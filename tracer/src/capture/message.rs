@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Rank;
+use super::{Pid, Rank};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
@@ -42,6 +42,23 @@ pub enum Message {
         key: String,
         stored: bool,
         value: Rendezvous,
+    },
+    /// A store client's own pid, which it sends as its ping.
+    StoreClient {
+        pid: Pid,
+    },
+    /// How many clients the store has counted, this one included.
+    StoreArrivals {
+        count: u64,
+    },
+    /// What a client asked a web proxy for. Only hosts that may be the job's are kept.
+    ProxyRequest {
+        host: String,
+        port: u16,
+    },
+    /// The status of the proxy's answer to that.
+    ProxyStatus {
+        status: u16,
     },
     Foreign {
         protocol: String,
@@ -99,6 +116,19 @@ pub enum Rendezvous {
     },
     #[serde(other)]
     Unknown,
+}
+
+impl NcclChannel {
+    /// As reports name it.
+    pub fn protocol(self) -> &'static str {
+        match self {
+            Self::Bootstrap => "nccl-bootstrap",
+            Self::Proxy => "nccl-proxy",
+            Self::Data => "nccl-data",
+            Self::InfinibandSetup => "nccl-ib-setup",
+            Self::Ras => "nccl-ras",
+        }
+    }
 }
 
 impl Message {

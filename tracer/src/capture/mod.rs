@@ -4,19 +4,25 @@
 //! field a default, and never change what an existing one means.
 
 mod host;
+mod lookup;
 mod message;
 mod process;
 mod reader;
 mod socket;
+mod thinning;
+mod traffic;
 mod writer;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::host::*;
+pub use self::lookup::*;
 pub use self::message::*;
 pub use self::process::*;
 pub use self::reader::{Loaded, load};
 pub use self::socket::*;
+pub use self::thinning::Thinning;
+pub use self::traffic::*;
 pub use self::writer::Writer;
 
 pub const FORMAT: u32 = 1;
@@ -24,8 +30,7 @@ pub const FORMAT: u32 = 1;
 macro_rules! number {
     ($($(#[$doc:meta])* $name:ident($inner:ty);)*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        pub struct $name(pub $inner);
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, schemars::JsonSchema)] pub struct $name(pub $inner);
 
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -63,6 +68,21 @@ pub struct Header {
     /// The same instant on the wall clock and on the clock of the events.
     pub wall_clock: jiff::Timestamp,
     pub t: HostTime,
+    #[serde(default)]
+    pub depth: Depth,
+}
+
+/// How much a recorder could see.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Depth {
+    #[default]
+    Full,
+    /// No system calls: no messages, binds, accepts or DNS.
+    Light,
+    /// No eBPF: only what a look each second shows.
+    #[serde(other)]
+    Snapshots,
 }
 
 #[derive(Clone, Debug)]
@@ -92,6 +112,9 @@ pub enum Body {
         launch: LaunchId,
         program: String,
         netns: Netns,
+        /// It was running already, so its earlier history is missing.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        attached: bool,
     },
     /// The launch ran out of time and is about to be stopped.
     Timeout {
@@ -107,6 +130,28 @@ pub enum Body {
         process: ProcessId,
         status: Status,
     },
+    /// What its threads were doing when the recorder attached.
+    Threads {
+        process: ProcessId,
+        threads: Vec<Threads>,
+    },
+    /// A call failed for want of a descriptor. At most one a second.
+    NoDescriptor {
+        process: ProcessId,
+        errno: Errno,
+        soft_limit: u64,
+        hard_limit: u64,
+    },
+    /// Its time is the query's. It replaces an earlier one about the same query.
+    Lookup(Lookup),
+    /// The ports of the ephemeral range that were taken just after the job was refused one.
+    PortUse {
+        netns: Netns,
+        taken: u32,
+        time_wait: u32,
+    },
+    /// Replaces an earlier one about the same two addresses.
+    Traffic(Box<Traffic>),
     Socket {
         socket: SocketId,
         #[serde(flatten)]
@@ -132,6 +177,8 @@ pub enum LossStage {
     UnreadableBuffer,
     /// The kernel skipped a program that was already running on that CPU.
     SkippedProgram,
+    /// The middle of the capture was dropped, to keep it within its size limit.
+    SizeLimit,
     #[serde(other)]
     Unknown,
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HostTime, LaunchId, Netns, Pid, ProcessId};
+use super::{HostTime, LaunchId, Netns, Pid, ProcessId, Rank, SocketId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProcessFacts {
@@ -35,12 +35,89 @@ pub struct ProcessFacts {
     /// Allow-listed settings from nccl.conf files that the environment does not override.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub nccl_conf: BTreeMap<String, FileSetting>,
+    /// torchrun's allow-listed options, as `rdzv-endpoint`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub flags: BTreeMap<String, String>,
+    /// `None` until they have been looked at, which is once it uses a socket.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub libraries: Option<Libraries>,
+}
+
+/// What a process has mapped.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Libraries {
+    pub nccl: Option<NcclLibrary>,
+    pub torch: bool,
+    pub verbs: bool,
+    /// There is a verbs device in its /dev.
+    pub verbs_device: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NcclLibrary {
+    pub path: String,
+    pub version: Option<String>,
+}
+
+/// Threads of one name that do the same thing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Threads {
+    pub name: String,
+    pub count: u32,
+    /// A system call, `running`, `stopped`, or else the kernel function that it sleeps in.
+    pub doing: String,
+    /// The socket that the call is on.
+    pub socket: Option<SocketId>,
 }
 
 impl ProcessFacts {
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.environment.as_ref()?.get(name).map(String::as_str)
     }
+
+    /// The host and port at which it was told to meet the others.
+    pub fn meeting_place(&self) -> Option<(&str, u16)> {
+        let flag = |name| self.flags.get(name).map(String::as_str);
+        let by_flags = || match (flag("rdzv-endpoint"), flag("master-addr")) {
+            (Some(endpoint), _) => host_and_port(endpoint, 29400),
+            (_, Some(host)) => Some((host, flag("master-port").unwrap_or("29500").parse().ok()?)),
+            _ => None,
+        };
+        let master =
+            || Some((self.variable("MASTER_ADDR")?, self.variable("MASTER_PORT")?.parse().ok()?));
+        by_flags().or_else(master).or_else(|| host_and_port(self.variable("NCCL_COMM_ID")?, 0))
+    }
+
+    pub fn is_torchrun(&self) -> bool {
+        self.script.as_deref().is_some_and(is_torchrun)
+    }
+
+    /// Its rank and the world size, if any launcher's variables give them.
+    pub fn launcher_rank(&self) -> Option<(Rank, Option<u32>)> {
+        let number = |name| self.variable(name)?.parse().ok();
+        [
+            ("RANK", "WORLD_SIZE"),
+            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+            ("PMI_RANK", "PMI_SIZE"),
+            ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ]
+        .into_iter()
+        .find_map(|(rank, size)| Some((Rank(number(rank)?), number(size))))
+    }
+}
+
+pub fn is_torchrun(script: &str) -> bool {
+    matches!(script, "torchrun" | "torch.distributed.run" | "torch.distributed.launch")
+}
+
+/// `host`, `host:port` or `[address]:port`.
+pub fn host_and_port(text: &str, default_port: u16) -> Option<(&str, u16)> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !port.ends_with(']') => (host, port.parse().ok()?),
+        _ => (text, default_port),
+    };
+    Some((host.trim_matches(['[', ']']), port))
 }
 
 /// Whether `program` starts its work somewhere that a recorder cannot follow.

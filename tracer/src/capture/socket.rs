@@ -21,6 +21,12 @@ pub enum Change {
         state: TcpState,
         local: SocketAddr,
         remote: Option<SocketAddr>,
+        /// At least this long it had been silent, or been waiting for an answer to its SYN.
+        #[serde(default)]
+        idle_ms: u32,
+        /// Bytes that wait for its owner, and for the peer. A listener's first counts connections.
+        #[serde(default)]
+        queues: [u32; 2],
     },
     Bind {
         process: ProcessId,
@@ -85,6 +91,14 @@ pub enum Change {
     /// A periodic reading. `bytes.written` can be off while data is in flight.
     Sample {
         bytes: Bytes,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stall: Option<Stall>,
+    },
+    /// A periodic reading of a listener's accept queue. `drops` counts the packets it turned away.
+    Queue {
+        waiting: u32,
+        limit: u32,
+        drops: u32,
     },
     /// The kernel freed it. `spins` counts its calls that gave `EAGAIN`.
     Gone {
@@ -146,7 +160,20 @@ pub struct Bytes {
     pub read: u64,
 }
 
+/// Bytes wait to be acknowledged, the peer has room for them, and nothing moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stall {
+    pub lasted_ms: u32,
+    /// Since anything at all came from the peer.
+    pub silent_ms: u32,
+    /// Timeouts in a row. There are none where the packets are dropped before they leave the host.
+    pub retransmissions: u8,
+    pub segment_size: u32,
+    /// The mean size of the segments that were acknowledged, or the largest received if greater.
+    pub passed_size: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum TcpState {
     Established,
@@ -170,11 +197,15 @@ pub struct Errno(pub i32);
 impl Errno {
     pub const ADDRESS_IN_USE: Self = Self(libc::EADDRINUSE);
     pub const REFUSED: Self = Self(libc::ECONNREFUSED);
+    pub const NO_ADDRESS: Self = Self(libc::EADDRNOTAVAIL);
+    pub const TIMED_OUT: Self = Self(libc::ETIMEDOUT);
 }
 
 impl fmt::Display for Errno {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match nix::errno::Errno::from_raw(self.0) {
+            // A signal interrupted the call, and the caller sees a restart or EINTR.
+            _ if self.0 == 512 => f.write_str("ERESTARTSYS"),
             nix::errno::Errno::UnknownErrno => write!(f, "errno {}", self.0),
             known => write!(f, "{known:?}"),
         }

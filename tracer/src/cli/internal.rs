@@ -7,7 +7,7 @@ use clap::Subcommand;
 
 use crate::lab::actors::Actor;
 use crate::probe::{nccl, worker};
-use crate::record::recorder;
+use crate::record::{capabilities, server};
 use crate::session::{collector, privilege, signals};
 
 /// The processes that ranksnoop starts for itself. These are no interface, and may change.
@@ -22,6 +22,7 @@ pub enum Internal {
     /// Standard input is the recorder, and standard output the wrappers' listener
     Collect {
         dir: PathBuf,
+        max_bytes: u64,
     },
     Witness,
     /// One rank of a probe, with its task in JSON
@@ -48,15 +49,17 @@ impl Internal {
             Self::Record => {
                 nix::sys::prctl::set_name(c"ranksnoop-rec")?;
                 signals::withstand()?;
-                recorder::serve(input()?.into())?;
+                capabilities::drop_the_rest()?;
+                server::serve(input()?.into())?;
             }
-            Self::Collect { dir } => {
+            Self::Collect { dir, max_bytes } => {
                 nix::sys::prctl::set_name(c"ranksnoop-col")?;
                 signals::withstand()?;
                 collector::serve(
                     input()?.into(),
                     stdout().as_fd().try_clone_to_owned()?.into(),
                     &dir,
+                    max_bytes,
                     verbose,
                 )?;
             }

@@ -1,5 +1,6 @@
 //! The command line. One file per subcommand, with wiring only.
 
+mod attach;
 mod audit;
 mod demo;
 mod doctor;
@@ -9,12 +10,16 @@ mod output;
 mod probe;
 mod report;
 mod run;
+mod trace;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
+
+use crate::capture::Pid;
+use crate::session::journal::DEFAULT_MAX_BYTES;
 
 /// Finds out why a distributed training job hangs or dies at start-up, from its sockets
 #[derive(Parser)]
@@ -30,6 +35,8 @@ pub struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Attach(attach::Attach),
+    Trace(trace::Trace),
     Report(report::Report),
     Probe(probe::Probe),
     Audit(audit::Audit),
@@ -45,6 +52,8 @@ impl Cli {
     pub fn run(self) -> Result<u8> {
         match self.command {
             Command::Run(command) => command.run(self.verbose),
+            Command::Attach(command) => command.run(self.verbose),
+            Command::Trace(command) => command.run(self.verbose),
             Command::Report(command) => command.run(),
             Command::Probe(command) => command.run(self.verbose),
             Command::Audit(command) => command.run(self.verbose),
@@ -63,8 +72,25 @@ struct Folder {
     dir: PathBuf,
 }
 
+#[derive(Args)]
+struct SizeLimit {
+    /// Keep the capture to about this size, with its start-up and its latest events
+    #[arg(long, value_name = "SIZE", default_value_t = DEFAULT_MAX_BYTES, hide_default_value = true, value_parser = capture_size)]
+    max_size: u64,
+}
+
+fn pid(text: &str) -> Result<Pid, String> {
+    let number = text.trim().parse().ok().filter(|number| (1..=i32::MAX as u32).contains(number));
+    number.map(Pid).ok_or("give the number of one process".into())
+}
+
+fn capture_size(text: &str) -> Result<u64, String> {
+    let size = crate::probe::sweep::bytes(text)?;
+    Some(size).filter(|size| *size >= 256 << 10).ok_or("give at least 256K, such as 20M".into())
+}
+
 /// Seconds, or a number with the unit `s`, `m` or `h`.
-fn seconds(text: &str) -> Result<Duration, String> {
+pub fn seconds(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let in_unit = |(unit, size)| Some((text.strip_suffix(unit)?, size));
     let (number, size) = [('s', 1.0), ('m', 60.0), ('h', 3600.0)]

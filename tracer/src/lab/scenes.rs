@@ -100,17 +100,14 @@ impl Fault {
 impl Scene {
     /// The report once the fault has been announced and the job stopped.
     pub fn play(&self) -> Result<Report> {
-        let interrupted = std::sync::Arc::default();
-        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-            signal_hook::flag::register(signal, std::sync::Arc::clone(&interrupted))?;
-        }
+        let interrupted = crate::session::signals::interruption()?;
         let mut stage =
             Stage { jobs: Vec::new(), bystanders: Vec::new(), network: Network::new(self.hosts)? };
         (self.plant)(&mut stage)?;
         let started = Instant::now();
         while !stage.is_over()? && started.elapsed() < DEADLINE {
             std::thread::sleep(Duration::from_millis(100));
-            ensure!(!interrupted.load(std::sync::atomic::Ordering::Relaxed), "interrupted");
+            ensure!(!interrupted(), "interrupted");
         }
         stage.stop_jobs();
         Ok(Report::of(&capture::load(&[stage.captures()])?.captures))

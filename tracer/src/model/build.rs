@@ -1,16 +1,19 @@
 //! Reads the captures' events into the model's tables.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
 
 use super::clock::{self, Clock};
 use super::{
-    Host, HostRef, JobRef, Launch, LaunchRef, Model, Moment, Process, ProcessRef, Socket, SocketRef,
+    Flow, Host, HostRef, JobRef, Launch, LaunchRef, Model, Moment, PortUse, Process, ProcessRef,
+    Shortage, Socket, SocketRef,
 };
 use crate::capture::{
-    Body, Capture, Change, Event, LaunchId, Netns, ProcessFacts, ProcessId, SocketId,
+    Body, Capture, Change, Event, LaunchId, LossStage, Netns, ProcessFacts, ProcessId, SocketId,
+    Traffic,
 };
 
-pub fn read(captures: &[Capture]) -> Model {
+pub fn read(captures: &[&Capture]) -> Model {
     let mut model = Model::default();
     let mut hosts = HashMap::new();
     let duplicates = duplicates(captures);
@@ -24,6 +27,7 @@ pub fn read(captures: &[Capture]) -> Model {
             launches: HashMap::new(),
             processes: HashMap::new(),
             sockets: HashMap::new(),
+            traffic: BTreeMap::new(),
             lost: 0,
             watched_until: clock.at(capture.header.t),
         };
@@ -41,7 +45,7 @@ pub fn read(captures: &[Capture]) -> Model {
 
 /// Two recorders on one host see each other's sockets as outsiders'. This lists every copy of a
 /// socket but one, which is the job's own where there is such.
-fn duplicates(captures: &[Capture]) -> HashSet<(usize, SocketId)> {
+fn duplicates(captures: &[&Capture]) -> HashSet<(usize, SocketId)> {
     #[derive(PartialEq, Eq, Hash)]
     enum Identity {
         Inode(u64),
@@ -122,16 +126,24 @@ struct Reader<'a, 'c> {
     launches: HashMap<LaunchId, LaunchRef>,
     processes: HashMap<ProcessId, ProcessRef>,
     sockets: HashMap<SocketId, SocketRef>,
+    traffic: BTreeMap<(Netns, IpAddr, IpAddr), (Moment, &'c Traffic)>,
     lost: u64,
     watched_until: Moment,
 }
 
-impl Reader<'_, '_> {
+impl<'c> Reader<'_, 'c> {
     fn host(&mut self, netns: Netns) -> HostRef {
         let hosts = &mut self.model.hosts;
         let host = *self.hosts.entry((&self.capture.header.boot_id, netns)).or_insert_with(|| {
             let name = format!("netns-{netns}");
-            hosts.push(Host { name, facts: None, watched_until: Moment::LONG_AGO, gaps: false });
+            hosts.push(Host {
+                name,
+                facts: None,
+                watched_until: Moment::LONG_AGO,
+                gaps: false,
+                depth: self.capture.header.depth,
+                port_uses: Vec::new(),
+            });
             HostRef(hosts.len() - 1)
         });
         if !self.own_hosts.contains(&host) {
@@ -140,7 +152,7 @@ impl Reader<'_, '_> {
         host
     }
 
-    fn event(&mut self, event: &Event) -> Option<()> {
+    fn event(&mut self, event: &'c Event) -> Option<()> {
         let at = self.clock.at(event.t);
         match &event.body {
             Body::Host(facts) => {
@@ -148,7 +160,7 @@ impl Reader<'_, '_> {
                 self.model[host].name.clone_from(&facts.name);
                 self.model[host].facts = Some((**facts).clone());
             }
-            Body::Launch { launch, program, netns } => {
+            Body::Launch { launch, program, netns, attached } => {
                 let host = self.host(*netns);
                 self.launches.insert(*launch, LaunchRef(self.model.launches.len()));
                 let program = program.clone();
@@ -157,6 +169,7 @@ impl Reader<'_, '_> {
                     program,
                     host,
                     job: JobRef(0),
+                    attached: *attached,
                     started: at,
                     timed_out: None,
                     end: None,
@@ -173,7 +186,33 @@ impl Reader<'_, '_> {
                 self.model[*self.processes.get(process)?].exit = Some((at, *status))
             }
             Body::Socket { socket, change } => self.socket(at, *socket, change)?,
-            Body::Lost { count, .. } => self.lost = self.lost.saturating_add(*count),
+            Body::Threads { process, threads } => {
+                self.model[*self.processes.get(process)?].threads.clone_from(threads)
+            }
+            &Body::NoDescriptor { process, errno, soft_limit, hard_limit } => {
+                self.model[*self.processes.get(&process)?].shortages.push(Shortage {
+                    at,
+                    errno,
+                    soft_limit,
+                    hard_limit,
+                });
+            }
+            Body::Lookup(lookup) => {
+                self.model[*self.processes.get(&lookup.process)?].note_lookup(at, lookup)
+            }
+            &Body::PortUse { netns, taken, time_wait } => {
+                let host = self.host(netns);
+                self.model[host].port_uses.push(PortUse { at, taken, time_wait });
+            }
+            Body::Traffic(traffic) => {
+                drop(self.traffic.insert((traffic.netns, traffic.from, traffic.to), (at, traffic)))
+            }
+            Body::Lost { stage, count } => {
+                self.lost = self.lost.saturating_add(*count);
+                if *stage == LossStage::SizeLimit {
+                    self.model.thinned_events = self.model.thinned_events.saturating_add(*count);
+                }
+            }
             Body::Tick => self.watched_until = self.watched_until.max(at),
             Body::End | Body::Unknown => {}
         }
@@ -201,13 +240,17 @@ impl Reader<'_, '_> {
             exit: None,
             sockets: Vec::new(),
             member: None,
+            threads: Vec::new(),
+            lookups: Vec::new(),
+            shortages: Vec::new(),
+            undecoded: false,
         });
     }
 
     fn socket(&mut self, at: Moment, id: SocketId, change: &Change) -> Option<()> {
         if let Change::Open { netns, .. } = change {
             let (key, host) = (SocketRef(self.model.sockets.len()), self.host(*netns));
-            self.model.sockets.push(Socket::new(key, host, at));
+            self.model.sockets.push(Socket::new(key, id, host, at));
             self.sockets.insert(id, key);
         }
         let socket = &mut self.model[*self.sockets.get(&id)?];
@@ -223,6 +266,11 @@ impl Reader<'_, '_> {
     }
 
     fn finish(self) {
+        for (at, traffic) in self.traffic.values() {
+            let flow =
+                |socket: &SocketRef| Flow { at: *at, socket: *socket, totals: (*traffic).clone() };
+            self.model.flows.extend(self.sockets.get(&traffic.socket).map(flow));
+        }
         for key in self.processes.values() {
             let parent = self.model[*key].facts.parent;
             self.model[*key].parent =
@@ -236,6 +284,7 @@ impl Reader<'_, '_> {
         for key in self.own_hosts {
             let host = &mut self.model[key];
             host.watched_until = host.watched_until.max(self.watched_until);
+            host.depth = host.depth.min(self.capture.header.depth);
             host.gaps |= self.lost > 0 || self.capture.damaged;
         }
         self.model.lost_events = self.model.lost_events.saturating_add(self.lost);

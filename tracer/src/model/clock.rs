@@ -50,7 +50,7 @@ impl Clock {
 
 /// A clock for each capture. The two ends of a handshake happen at about the same instant, which
 /// aligns machines that talked to each other. The rest are aligned by their wall clocks.
-pub fn align(captures: &[Capture]) -> Vec<Clock> {
+pub fn align(captures: &[&Capture]) -> Vec<Clock> {
     let mut handshakes = HashMap::new();
     let mut differences: BTreeMap<&str, BTreeMap<&str, Vec<i128>>> = BTreeMap::new();
     for capture in captures {
@@ -103,6 +103,6 @@ pub fn align(captures: &[Capture]) -> Vec<Clock> {
         let launch = capture.events.iter().find(|event| matches!(event.body, Body::Launch { .. }));
         i128::from(launch.map_or(capture.header.t, |event| event.t).0) + offset(capture)
     };
-    let zero = captures.iter().map(start).min().unwrap_or(0);
+    let zero = captures.iter().copied().map(start).min().unwrap_or(0);
     captures.iter().map(|capture| Clock(offset(capture) - zero)).collect()
 }

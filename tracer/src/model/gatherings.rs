@@ -1,8 +1,12 @@
 //! Each Gloo group or NCCL communicator as it forms: who has announced which rank.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Advert, JobRef, Library, Model, Moment, Socket};
+use crate::capture::Rank;
+
+/// Anything larger is a garbled message, not a job.
+const LARGEST_WORLD: u32 = 1 << 20;
 
 pub struct Gathering<'a> {
     pub job: JobRef,
@@ -11,6 +15,46 @@ pub struct Gathering<'a> {
     pub arrivals: Vec<&'a Advert>,
     /// The store's or root's end of one arrival, if it is captured. That host sees every rank.
     pub meeting_point: Option<&'a Socket>,
+}
+
+impl Gathering<'_> {
+    /// The world size, and the ranks that have not announced themselves. `None` where the
+    /// captures cannot tell, or the group is not the whole job.
+    pub fn absent(&self, model: &Model) -> Option<(u32, BTreeSet<Rank>)> {
+        let (server, world_size) = (self.meeting_point?, self.arrivals.last()?.world_size?);
+        let sizes = model
+            .current_ranks(self.job)
+            .into_values()
+            .filter_map(|process| model[process].member.as_ref()?.world_size);
+        // A smaller group numbers its ranks differently from the job.
+        if model[server.host].gaps
+            || world_size > LARGEST_WORLD
+            || model.succeeded(self.job)
+            || sizes.max().is_some_and(|size| size > world_size)
+        {
+            return None;
+        }
+        let mut absent: BTreeSet<_> = (0..world_size).map(Rank).collect();
+        for advert in &self.arrivals {
+            absent.remove(&advert.rank?);
+        }
+        // Whoever hosts the store announces itself only once all the others are there.
+        if self.library == Library::Gloo {
+            let hosting = model[server.owner?].member.as_ref().map(|member| member.rank);
+            // With no RANK to tell, it is rank 0, unless it has children as torchrun's agent does.
+            let childless = || {
+                model[self.job]
+                    .processes
+                    .iter()
+                    .all(|process| model[*process].parent != server.owner)
+            };
+            absent.retain({
+                let hosting = hosting.or_else(|| childless().then_some(Rank(0)));
+                move |rank| Some(*rank) != hosting
+            });
+        }
+        (!absent.is_empty()).then_some((world_size, absent))
+    }
 }
 
 impl Model {

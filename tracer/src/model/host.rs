@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{HostRef, Moment};
-use crate::capture::{FirewallRule, HostFacts, Interface};
+use crate::capture::{Depth, FirewallRule, HostFacts, Interface};
 
 pub struct Host {
     /// A label, with a suffix where two hosts have the same name.
@@ -13,6 +13,16 @@ pub struct Host {
     pub watched_until: Moment,
     /// Events were lost, so nothing can be proven from what is absent.
     pub gaps: bool,
+    pub depth: Depth,
+    pub port_uses: Vec<PortUse>,
+}
+
+/// How many of the ephemeral ports were taken.
+#[derive(Clone, Copy)]
+pub struct PortUse {
+    pub at: Moment,
+    pub taken: u32,
+    pub time_wait: u32,
 }
 
 /// Where something is, as well as the captures tell.
@@ -44,6 +54,25 @@ impl Host {
         self.interfaces()
             .iter()
             .find(|interface| interface.addresses.iter().any(|own| own.address == ip))
+    }
+
+    pub fn interface(&self, name: &str) -> Option<&Interface> {
+        self.interfaces().iter().find(|interface| interface.name == name)
+    }
+
+    /// The interface that is on the same subnet as `ip`.
+    pub fn neighbour_of(&self, ip: IpAddr) -> Option<&Interface> {
+        self.interfaces()
+            .iter()
+            .find(|interface| interface.addresses.iter().any(|own| own.contains(ip)))
+    }
+
+    /// The addresses that /etc/hosts gives for one of the job's names.
+    pub fn listed_addresses<'a>(&'a self, name: &'a str) -> impl Iterator<Item = IpAddr> + 'a {
+        let lines = self.facts.iter().flat_map(|facts| &facts.hosts_lines);
+        lines
+            .filter(|line| line.names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+            .map(|line| line.address)
     }
 
     /// The interface of the main routing table's best route to `ip`.

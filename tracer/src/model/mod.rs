@@ -8,27 +8,36 @@ mod clock;
 mod gatherings;
 mod host;
 mod jobs;
+mod lookups;
 mod pairing;
 mod passages;
 mod process;
 mod protocol;
 mod ranks;
+mod roll;
+pub mod runs;
+mod sets;
+mod snapshots;
 mod socket;
+mod traffic;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
 pub use self::adverts::{Advert, Library};
 pub use self::clock::Moment;
 pub use self::gatherings::Gathering;
-pub use self::host::{Host, Place};
+pub use self::host::{Host, Place, PortUse};
 pub use self::jobs::{Job, Launch};
+pub use self::lookups::Wait;
 pub use self::passages::{Passage, diverted};
-pub use self::process::Process;
+pub use self::process::{Process, Shortage};
 pub use self::protocol::Protocol;
-pub use self::ranks::{Member, Stage};
+pub use self::ranks::{Joining, Member, Stage};
+pub use self::roll::Uncaptured;
 pub use self::socket::{Refusal, Socket};
+pub use self::traffic::{Flow, Limit};
 use crate::capture::Capture;
 
 macro_rules! tables {
@@ -75,7 +84,10 @@ pub struct Model {
     /// Connections that did not go straight from one socket to the other.
     pub passages: Vec<Passage>,
     pub adverts: Vec<Advert>,
+    pub flows: Vec<Flow>,
     pub lost_events: u64,
+    /// The part of those that was dropped to keep within a size limit.
+    pub thinned_events: u64,
     /// Some capture ends before its recorder did.
     pub cut_off: bool,
     by_port: HashMap<(HostRef, u16), Vec<SocketRef>>,
@@ -84,16 +96,20 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn of(captures: &[Capture]) -> Self {
-        let mut model = build::read(captures);
+    /// All the captures are taken for one run. [`runs::split`] tells runs apart.
+    pub fn of<'a>(captures: impl IntoIterator<Item = &'a Capture>) -> Self {
+        let mut model = build::read(&Vec::from_iter(captures));
         model.build_indexes();
         pairing::pair(&mut model);
+        snapshots::orient(&mut model);
         passages::find(&mut model);
         protocol::label_by_content(&mut model);
         jobs::group(&mut model);
         adverts::collect(&mut model);
         protocol::label_by_address(&mut model);
+        snapshots::label(&mut model);
         ranks::identify(&mut model);
+        roll::add_uncaptured(&mut model);
         model
     }
 
@@ -136,8 +152,21 @@ impl Model {
         self.by_target.get(&address).into_iter().flatten().map(|key| &self[*key])
     }
 
+    /// Each address that a job has connected to, with the host that it did so from.
+    pub fn reached(&self) -> HashSet<(HostRef, SocketAddr)> {
+        let working = self
+            .sockets
+            .iter()
+            .filter(|socket| socket.is_connection() && self.job_of_socket(socket).is_some());
+        working.filter_map(|socket| Some((socket.host, socket.target()?))).collect()
+    }
+
     pub fn sockets_of(&self, process: ProcessRef) -> impl Iterator<Item = &Socket> {
         self[process].sockets.iter().map(|key| &self[*key])
+    }
+
+    pub fn sockets_of_job(&self, job: JobRef) -> impl Iterator<Item = &Socket> {
+        self[job].processes.iter().flat_map(|process| self.sockets_of(*process))
     }
 
     /// The job of a process, or `None` for an outsider.

@@ -1,7 +1,7 @@
 //! A process of the job, or an outsider that touched it.
 
 use super::{HostRef, LaunchRef, Member, Model, Moment, ProcessRef, SocketRef};
-use crate::capture::{ProcessFacts, Status};
+use crate::capture::{Errno, Lookup, NcclLibrary, ProcessFacts, Status, Threads};
 
 pub struct Process {
     pub facts: ProcessFacts,
@@ -13,6 +13,22 @@ pub struct Process {
     pub sockets: Vec<SocketRef>,
     /// Set if it is a rank.
     pub member: Option<Member>,
+    /// As a snapshot found them.
+    pub threads: Vec<Threads>,
+    /// In order of time.
+    pub lookups: Vec<(Moment, Lookup)>,
+    pub shortages: Vec<Shortage>,
+    /// Its messages were not seen, so its part in the job is inferred from its sockets.
+    pub undecoded: bool,
+}
+
+/// A call that failed for want of a descriptor.
+#[derive(Clone, Copy)]
+pub struct Shortage {
+    pub at: Moment,
+    pub errno: Errno,
+    pub soft_limit: u64,
+    pub hard_limit: u64,
 }
 
 impl Process {
@@ -32,10 +48,20 @@ impl Process {
     }
 
     pub fn is_torchrun(&self) -> bool {
-        matches!(
-            self.facts.script.as_deref(),
-            Some("torchrun" | "torch.distributed.run" | "torch.distributed.launch")
-        )
+        self.facts.is_torchrun()
+    }
+
+    pub fn nccl(&self) -> Option<&NcclLibrary> {
+        self.facts.libraries.as_ref()?.nccl.as_ref()
+    }
+
+    pub fn has_torch(&self) -> bool {
+        self.facts.libraries.as_ref().is_some_and(|libraries| libraries.torch)
+    }
+
+    /// Recent releases of Gloo name their threads.
+    pub fn has_gloo_thread(&self) -> bool {
+        self.threads.iter().any(|threads| threads.name.contains("gloo"))
     }
 
     /// Whether it expects its store or root on this port. torchrun's agent dials nothing else.
@@ -47,12 +73,21 @@ impl Process {
         [self.port_in("MASTER_PORT"), self.port_in("NCCL_COMM_ID")].contains(&Some(port))
     }
 
+    pub fn failed(&self) -> bool {
+        self.exit.is_some_and(|(_, status)| status.is_own_failure())
+    }
+
     pub fn succeeded(&self) -> bool {
         self.exit.is_some_and(|(_, status)| status.succeeded())
     }
 }
 
 impl Model {
+    /// Its exit, or else the end of its recording.
+    pub fn last_seen(&self, process: ProcessRef) -> Moment {
+        self[process].exit.map_or(self[self[process].host].watched_until, |(at, _)| at)
+    }
+
     /// The process, its parent and so on.
     pub fn lineage(&self, process: ProcessRef) -> impl Iterator<Item = ProcessRef> {
         // The bound is for a damaged capture, in which parents could form a loop.

@@ -28,11 +28,7 @@ impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Nccl(None) => "nccl",
-            Self::Nccl(Some(NcclChannel::Bootstrap)) => "nccl-bootstrap",
-            Self::Nccl(Some(NcclChannel::Proxy)) => "nccl-proxy",
-            Self::Nccl(Some(NcclChannel::Data)) => "nccl-data",
-            Self::Nccl(Some(NcclChannel::InfinibandSetup)) => "nccl-ib-setup",
-            Self::Nccl(Some(NcclChannel::Ras)) => "nccl-ras",
+            Self::Nccl(Some(channel)) => channel.protocol(),
             Self::Gloo => "gloo",
             Self::Store => "tcpstore",
             Self::Foreign(name) => name,

@@ -1,13 +1,17 @@
 //! Which processes are ranks, and how far each got.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Advert, JobRef, Library, Model, Moment, Process, ProcessRef, Protocol, Socket};
-use crate::capture::{Direction, Rank};
+use crate::capture::{Direction, Message, Rank};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+const JUST_BEFORE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     Started,
@@ -27,6 +31,19 @@ pub struct Member {
     pub reached: Stage,
     /// When it had all the connections of its first group.
     pub first_connected: Option<Moment>,
+    /// When it first tried to reach the others.
+    pub arrived: Option<Moment>,
+    pub reached_store: Option<Moment>,
+    /// For each address that it published, in order.
+    pub joinings: Vec<Joining>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Joining {
+    pub library: Library,
+    pub published: Moment,
+    /// When the address had served its purpose.
+    pub connected: Option<Moment>,
 }
 
 impl Process {
@@ -67,6 +84,7 @@ pub fn identify(model: &mut Model) {
             (model[*process].member.as_ref().map(|member| member.rank), model[*process].started)
         });
         model[job].ranks = ranks;
+        model[job].started_up = model.is_through_startup(job);
     }
 }
 
@@ -76,14 +94,26 @@ fn member(model: &Model, key: ProcessRef, published: &[&Advert]) -> Option<Membe
     let number = |name| process.facts.variable(name)?.parse::<u32>().ok();
     let sockets = || model.sockets_of(key).filter(|socket| !socket.relays);
     // Shells and helpers inherit RANK, so the variable alone makes no rank.
-    let takes_part = sockets().any(|socket| {
+    let meets = |socket: &Socket| {
         let at_master = |port: u16| number("MASTER_PORT") == Some(port.into());
         socket.protocol.is_training()
             || socket.target().is_some_and(|target| at_master(target.port()))
             || socket.refusal.is_some_and(|refusal| at_master(refusal.address.port()))
+    };
+    let looks_for_master = process.lookups.iter().any(|(_, lookup)| {
+        process
+            .facts
+            .variable("MASTER_ADDR")
+            .is_some_and(|master| master.eq_ignore_ascii_case(&lookup.name))
     });
-    let by_variable =
-        number("RANK").filter(|_| takes_part).map(|rank| (Rank(rank), number("WORLD_SIZE")));
+    let takes_part = looks_for_master || sockets().any(meets);
+    let listens_for_nccl = process.nccl().is_some() && model.peer_listeners(key).next().is_some();
+    let by_variable = match process.undecoded && !process.is_torchrun() {
+        true => process.facts.launcher_rank().filter(|_| takes_part || listens_for_nccl),
+        false => {
+            number("RANK").filter(|_| takes_part).map(|rank| (Rank(rank), number("WORLD_SIZE")))
+        }
+    };
     // A rank has another number in each smaller group that it joins.
     let largest =
         published.iter().max_by_key(|advert| (advert.world_size, std::cmp::Reverse(advert.at)));
@@ -91,30 +121,42 @@ fn member(model: &Model, key: ProcessRef, published: &[&Advert]) -> Option<Membe
     let (rank, world_size) =
         by_variable.into_iter().chain(by_wire).max_by_key(|(_, world_size)| *world_size)?;
 
-    let groups = groups_connected(model, key, published);
-    let answered = |socket: &Socket| socket.has_store_reply(Direction::Received);
-    let reached = match groups.iter().all(Option::is_some) {
-        _ if published.is_empty() && sockets().any(answered) => Stage::ReachedStore,
+    let joinings = joinings(model, key, published);
+    let replies = sockets().flat_map(|socket| socket.messages(Direction::Received));
+    let reached_store = replies
+        .filter(|(_, message)| matches!(message, Message::StoreReply { .. }))
+        .map(|(at, _)| at)
+        .min();
+    let reached = match joinings.iter().all(|joining| joining.connected.is_some()) {
+        _ if published.is_empty() && process.undecoded => model.inferred_stage(key, world_size),
+        _ if published.is_empty() && reached_store.is_some() => Stage::ReachedStore,
         _ if published.is_empty() => Stage::Started,
         true => Stage::Connected,
         false => Stage::Published,
     };
-    Some(Member { rank, world_size, reached, first_connected: groups.first().copied().flatten() })
+    let dials = sockets().filter(|socket| meets(socket)).filter_map(|socket| socket.dialled);
+    let arrived = dials.min().filter(|_| !process.undecoded).map(|dialled| {
+        // The look-up of the master is part of the attempt.
+        let waits = model.dns_waits(key);
+        waits
+            .iter()
+            .find(|wait| wait.from <= dialled && dialled.since(wait.until) < JUST_BEFORE)
+            .map_or(dialled, |wait| wait.from)
+    });
+    let inferred = (process.undecoded && reached == Stage::Connected)
+        .then(|| sockets().map(|socket| socket.established.unwrap_or(socket.opened)).max());
+    let first_connected = joinings.first().map_or(inferred.flatten(), |joining| joining.connected);
+    Some(Member { rank, world_size, reached, first_connected, arrived, reached_store, joinings })
 }
 
-/// For each address that the process published, in order: when it had served its purpose.
-fn groups_connected(
-    model: &Model,
-    process: ProcessRef,
-    published: &[&Advert],
-) -> Vec<Option<Moment>> {
+fn joinings(model: &Model, process: ProcessRef, published: &[&Advert]) -> Vec<Joining> {
     let mut published = published.to_vec();
     published.sort_by_key(|advert| advert.at);
     let gloo = model.sockets_of(process).filter(|socket| socket.protocol == Protocol::Gloo);
     let mut pairs: Vec<_> = gloo.filter_map(|socket| socket.established).collect();
     pairs.sort();
     let mut peers = 0;
-    let connected = |advert: &&Advert| match advert.library {
+    let mut connected = |advert: &Advert| match advert.library {
         // Gloo connects every pair, and does not finish one group before it has them all.
         Library::Gloo => {
             peers += advert.world_size.map_or(0, |size| size.saturating_sub(1)) as usize;
@@ -130,7 +172,14 @@ fn groups_connected(
             callers.filter(spoke).find_map(|socket| socket.established)
         }
     };
-    published.iter().map(connected).collect()
+    published
+        .iter()
+        .map(|advert| Joining {
+            library: advert.library,
+            published: advert.at,
+            connected: connected(advert),
+        })
+        .collect()
 }
 
 impl Model {
@@ -144,12 +193,11 @@ impl Model {
     }
 
     pub fn has_training_traffic(&self, job: JobRef) -> bool {
-        let mut sockets = self[job].processes.iter().flat_map(|process| self.sockets_of(*process));
-        sockets.any(|socket| socket.protocol.is_training() && socket.is_connection())
+        self.sockets_of_job(job)
+            .any(|socket| socket.protocol.is_training() && socket.is_connection())
     }
 
-    /// Whether the job got through its start-up, as far as the captures show it.
-    pub fn started_up(&self, job: JobRef) -> bool {
+    fn is_through_startup(&self, job: JobRef) -> bool {
         let ranks = self.current_ranks(job);
         let through = |process: &ProcessRef| {
             let process = &self[*process];
@@ -161,7 +209,7 @@ impl Model {
                         .as_ref()
                         .is_some_and(|member| member.reached == Stage::ReachedStore)
         };
-        self.has_training_traffic(job)
+        (self.has_training_traffic(job) || ranks.values().any(|process| self[*process].undecoded))
             && if ranks.is_empty() { self.succeeded(job) } else { ranks.values().all(through) }
     }
 }

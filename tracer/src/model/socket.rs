@@ -4,18 +4,26 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::{HostRef, Moment, ProcessRef, Protocol, SocketRef};
-use crate::capture::{Bytes, Change, Direction, Errno, FailedCall, Message, Options, TcpState};
+use crate::capture::{
+    Bytes, Change, Direction, Errno, FailedCall, Message, Options, SocketId, Stall, TcpState,
+};
 
 const TIME_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Socket {
     pub key: SocketRef,
+    /// Within its capture.
+    pub id: SocketId,
     pub host: HostRef,
     pub owner: Option<ProcessRef>,
     /// Its first event.
     pub opened: Moment,
     /// It is older than the recording, and was in this state when a snapshot found it.
     pub found: Option<TcpState>,
+    /// For how long it had been silent by then.
+    pub idle: Duration,
+    /// The bytes that then waited for its owner, and for the peer.
+    pub queues: [u32; 2],
     pub state: TcpState,
     pub local: SocketAddr,
     pub remote: Option<SocketAddr>,
@@ -28,6 +36,8 @@ pub struct Socket {
     pub refusal: Option<Refusal>,
     pub listening: Option<Moment>,
     pub backlog: Option<u32>,
+    /// For a listener that has had connections waiting.
+    pub queue: Option<Queue>,
     pub dialled: Option<Moment>,
     pub established: Option<Moment>,
     pub sequence: Option<(u32, u32)>,
@@ -39,6 +49,8 @@ pub struct Socket {
     pub bytes: Bytes,
     /// When a counter was last seen to move.
     pub last_traffic: Option<Moment>,
+    /// At its latest sample.
+    pub stall: Option<(Moment, Stall)>,
     /// It sent its FIN; from then on `bytes.written` is exact.
     pub finished: Option<Moment>,
     /// Its owner stopped receiving, before the peer had closed or reset.
@@ -62,6 +74,16 @@ pub struct Socket {
     pub protocol: Protocol,
 }
 
+/// The readings of an accept queue.
+#[derive(Clone, Copy)]
+pub struct Queue {
+    /// The first and the latest that found new drops.
+    pub overflowed: Option<(Moment, Moment)>,
+    pub most_waiting: u32,
+    pub limit: u32,
+    pub drops: u32,
+}
+
 /// A `bind` or `listen` that failed.
 #[derive(Clone, Copy)]
 pub struct Refusal {
@@ -71,13 +93,18 @@ pub struct Refusal {
 }
 
 impl Socket {
-    pub(super) fn new(key: SocketRef, host: HostRef, opened: Moment) -> Self {
+    pub(super) fn new(key: SocketRef, id: SocketId, host: HostRef, opened: Moment) -> Self {
         Self {
             key,
+            id,
             host,
             owner: None,
             opened,
             found: None,
+            idle: Duration::ZERO,
+            queues: [0; 2],
+            queue: None,
+            stall: None,
             state: TcpState::Closed,
             local: (Ipv4Addr::UNSPECIFIED, 0).into(),
             remote: None,
@@ -139,9 +166,26 @@ impl Socket {
         self.established.is_some() && self.dialled.is_none()
     }
 
+    /// It dialled and has not got through.
+    pub fn is_attempt(&self) -> bool {
+        self.dialled.is_some() && !self.is_connection()
+    }
+
+    /// Whether it listened at that moment.
+    pub fn listens_at(&self, at: Moment) -> bool {
+        self.listening.is_some()
+            && (self.found.is_some() || self.opened <= at)
+            && self.closed.is_none_or(|closed| closed > at)
+    }
+
+    /// The bytes that it has written and the peer has not acknowledged.
+    pub fn undelivered(&self) -> u64 {
+        self.bytes.written.saturating_sub(self.bytes.acked)
+    }
+
     /// Why its attempt to connect failed.
     pub fn dial_error(&self) -> Option<(Moment, Errno)> {
-        self.error.filter(|_| self.dialled.is_some() && self.established.is_none())
+        self.error.filter(|_| self.is_attempt())
     }
 
     /// When it learned that nothing more would arrive.
@@ -183,10 +227,19 @@ impl Socket {
 
     pub(super) fn apply(&mut self, at: Moment, change: &Change) {
         match *change {
-            Change::Found { state, local, remote, .. } => {
-                (self.found, self.state, self.local, self.remote) =
-                    (Some(state), state, local, remote);
+            Change::Found { state, local, remote, idle_ms, queues, .. } => {
+                if !self.is_connection() {
+                    (self.found, self.idle, self.queues) =
+                        (Some(state), Duration::from_millis(idle_ms.into()), queues);
+                }
+                (self.state, self.local, self.remote) = (state, local, remote);
                 self.listening = (state == TcpState::Listen).then_some(Moment::LONG_AGO);
+                if state == TcpState::SynSent {
+                    self.dialled = Some(at - self.idle);
+                }
+                if state == TcpState::CloseWait {
+                    self.peer_closed.get_or_insert(at);
+                }
             }
             Change::Bind { asked, local, errno, options, .. } => {
                 self.options = options;
@@ -246,7 +299,30 @@ impl Socket {
             Change::Message { direction, ref message, .. } => {
                 self.messages.push((at, direction, message.clone()))
             }
-            Change::Sample { bytes } => self.count(at, bytes),
+            Change::Sample { bytes, stall } => {
+                let first = self.found.is_some() && self.last_traffic.is_none();
+                self.count(at, bytes);
+                self.last_traffic = self
+                    .last_traffic
+                    .map(|moved| if first { self.opened - self.idle } else { moved });
+                self.stall = stall.map(|stall| (at, stall));
+            }
+            Change::Queue { waiting, limit, drops } => {
+                // Drops from before the recording say nothing about this start-up.
+                let earlier = self
+                    .queue
+                    .map_or(if self.found.is_some() { drops } else { 0 }, |queue| queue.drops);
+                let queue = self.queue.get_or_insert(Queue {
+                    overflowed: None,
+                    most_waiting: 0,
+                    limit,
+                    drops,
+                });
+                (queue.most_waiting, queue.drops) = (queue.most_waiting.max(waiting), drops);
+                if drops > earlier {
+                    queue.overflowed = Some((queue.overflowed.map_or(at, |(first, _)| first), at));
+                }
+            }
             Change::Gone { bytes, .. } => {
                 self.count(at, bytes);
                 (self.gone, self.closed) = (Some(at), self.closed.or(Some(at)));
@@ -275,6 +351,9 @@ impl Socket {
         };
         if (self.bytes.acked, self.bytes.arrived) != (old.acked, old.arrived) {
             self.last_traffic = Some(at);
+        }
+        if self.bytes.acked != old.acked {
+            self.stall = None;
         }
     }
 

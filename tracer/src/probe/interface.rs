@@ -51,6 +51,7 @@ mod tests {
             let addresses = vec![Prefix { address: [10, 0, 0, 1].into(), length: 8 }];
             let interface = |name: &str| Interface {
                 name: name.into(),
+                link: Default::default(),
                 up: name != "down0",
                 addresses: addresses.clone(),
             };

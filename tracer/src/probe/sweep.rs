@@ -31,7 +31,7 @@ pub struct Sweep {
     iterations: u64,
 }
 
-fn bytes(text: &str) -> Result<u64, String> {
+pub fn bytes(text: &str) -> Result<u64, String> {
     let text = text.trim().to_ascii_uppercase();
     let text = text.trim_end_matches('B').trim_end_matches('I');
     let unit = [('K', 10), ('M', 20), ('G', 30)]

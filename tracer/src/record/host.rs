@@ -7,9 +7,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
-use super::namespaces::View;
+use super::links::Links;
+use super::namespaces::{Root, View};
 use super::{firewall, programs};
-use crate::capture::{HostFacts, HostsLine, Interface, Prefix, Route};
+use crate::capture::{HostFacts, HostsLine, Interface, Link, Prefix, Route};
 
 const MOST_ROUTES: usize = 512;
 
@@ -19,20 +20,71 @@ pub fn facts(view: &View, names: &BTreeSet<String>) -> std::io::Result<HostFacts
         let name = name();
         let wanted =
             |found: &str| names.iter().chain([&name]).any(|name| name.eq_ignore_ascii_case(found));
-        let range =
-            fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
-        let mut range = range.split_whitespace().filter_map(|port| port.parse().ok());
         HostFacts {
             netns: view.netns,
-            interfaces: interfaces(),
+            interfaces: with_links(interfaces()),
             routes: routes(),
             hosts_lines: hosts_lines(&view.root.read("/etc/hosts").unwrap_or_default(), wanted),
-            ephemeral_ports: range.next().zip(range.next()).map(|(low, high)| low..=high),
+            ephemeral_ports: ephemeral_ports(),
+            backlog_limit: sysctl("core/somaxconn").first().copied(),
+            resolvers: resolver_setting(&view.root, "nameserver")
+                .iter()
+                .filter_map(|word| word.parse().ok())
+                .collect(),
+            rdma_ports: rdma_ports(&view.root),
             firewall: firewall::rules(),
             socket_programs: programs::loaded(),
             name,
         }
     })
+}
+
+fn sysctl<T: std::str::FromStr>(name: &str) -> Vec<T> {
+    let text = fs::read_to_string(format!("/proc/sys/net/{name}")).unwrap_or_default();
+    text.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+}
+
+/// Of the calling thread's namespace.
+pub fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
+    sysctl("ipv4/ip_local_port_range").first_chunk().map(|&[low, high]| low..=high)
+}
+
+/// The words that follow `keyword` in /etc/resolv.conf.
+pub fn resolver_setting(root: &Root, keyword: &str) -> Vec<String> {
+    let file = root.read("/etc/resolv.conf").unwrap_or_default();
+    file.lines()
+        .filter_map(|line| line.strip_prefix(keyword))
+        .flat_map(str::split_whitespace)
+        .map(str::to_owned)
+        .collect()
+}
+
+fn rdma_ports(root: &Root) -> Vec<String> {
+    let mut active = Vec::new();
+    for device in root.list("/sys/class/infiniband") {
+        let folder = format!("/sys/class/infiniband/{device}/ports");
+        let is_active = |port: &String| {
+            root.read(&format!("{folder}/{port}/state"))
+                .is_some_and(|state| state.trim() == "4: ACTIVE")
+        };
+        active.extend(
+            root.list(&folder).into_iter().filter(is_active).map(|port| format!("{device}:{port}")),
+        );
+    }
+    active
+}
+
+fn with_links(mut interfaces: Vec<Interface>) -> Vec<Interface> {
+    let Ok(links) = Links::open() else { return interfaces };
+    for mut entry in links.list().into_values() {
+        if let Some(interface) =
+            interfaces.iter_mut().find(|interface| interface.name == entry.name)
+        {
+            links.ask_driver(&mut entry);
+            interface.link = entry.link;
+        }
+    }
+    interfaces
 }
 
 pub fn name() -> String {
@@ -61,6 +113,7 @@ pub fn interfaces() -> Vec<Interface> {
                 name: entry.interface_name,
                 up: entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING),
                 addresses: address.into_iter().collect(),
+                link: Link::default(),
             }),
         }
     }

@@ -1,7 +1,7 @@
 //! Loads the eBPF object and speaks to its maps. Nothing is pinned: all goes with this process.
 
 use std::error::Error;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
@@ -9,16 +9,23 @@ use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
 use aya::programs::BtfTracePoint;
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use aya_log::EbpfLogger;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-use ranksnoop_ebpf::{Flow, Loss};
+use ranksnoop_ebpf::{Entered, Flow, Loss, Spin, SpinKey, UNTIL_EXEC};
 use zerocopy::{IntoBytes, transmute};
 
+use super::protocol::{Hooks, Setup};
 use super::{layout, namespaces, preflight};
-use crate::capture::{LaunchId, LossStage, Netns, Pid};
+use crate::capture::{Body, LaunchId, LossStage, Netns, Pid};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../tracer-ebpf/ranksnoop.bpf.o");
 /// Starts the name of a program that stands in when the kernel skips the one it is named after.
 const SPARE: &str = "spare_";
+/// Starts the name of a program that only `trace` uses.
+const TRACE: &str = "trace_";
+/// Threads inside a call, and spins, that `trace` can keep track of.
+const TRACED_AT_ONCE: u32 = 32_768;
+const POLL_MILLISECONDS: u8 = 20;
 const FIRST_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
 
 pub struct Kernel {
@@ -29,35 +36,59 @@ pub struct Kernel {
     job: HashMap<MapData, u32, u32>,
     namespaces: HashMap<MapData, u32, u8>,
     flows: HashMap<MapData, u64, [u8; size_of::<Flow>()]>,
+    introduced: HashMap<MapData, u32, u64>,
+    entered: HashMap<MapData, u32, [u8; size_of::<Entered>()]>,
+    spins: HashMap<MapData, [u8; size_of::<SpinKey>()], [u8; size_of::<Spin>()]>,
+    /// The totals that have been reported.
+    lost: [u64; 4],
 }
 
 impl Kernel {
-    pub fn load() -> Result<Self> {
+    pub fn load(setup: Setup) -> Result<Self> {
         preflight::btf()?;
-        Self::attach().map_err(|error| anyhow!(explain(&error)))
+        let kernel = Self::attach(setup).map_err(|error| anyhow!(explain(&error)));
+        // Parsing the kernel's types takes several times the memory that recording does.
+        // SAFETY: the call only gives free memory back.
+        unsafe { libc::malloc_trim(0) };
+        kernel
     }
 
-    fn attach() -> Result<Self> {
+    fn attach(Setup { hooks, ring_bytes, .. }: Setup) -> Result<Self> {
         // Before 5.11 maps count against this limit. Later kernels do not need the call.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         let types = fs::read(preflight::BTF)?;
         let pid_namespace = namespaces::inode("self", "pid")?;
         let nested = if pid_namespace == FIRST_PID_NAMESPACE { 0 } else { pid_namespace };
         let config =
-            layout::config(&types, nested).context("the kernel's BTF is not as expected")?;
+            layout::config(&types, nested, hooks).context("the kernel's BTF is not as expected")?;
         let log_level = log::max_level() as u8;
-        let mut programs = EbpfLoader::new()
-            .btf(None)
-            .override_global("CONFIG", config.as_bytes(), true)
-            .override_global(aya_log::LEVEL, &log_level, true)
-            .load(OBJECT)?;
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).override_global("CONFIG", config.as_bytes(), true).override_global(
+            aya_log::LEVEL,
+            &log_level,
+            true,
+        );
+        if let Some(bytes) = ring_bytes {
+            loader.map_max_entries("RECORDS", bytes.min(256 << 20));
+        }
+        if matches!(hooks, Hooks::Calls { .. }) {
+            loader
+                .map_max_entries("ENTERED", TRACED_AT_ONCE)
+                .map_max_entries("SPINS", TRACED_AT_ONCE);
+        }
+        let mut programs = loader.load(OBJECT)?;
         let btf = Btf::parse(&types, Endianness::default())?;
-        let mut in_order: Vec<_> = programs.programs_mut().collect();
+        let wanted = |name: &str| match hooks {
+            Hooks::Calls { .. } => name.starts_with(TRACE) || name.starts_with("sched_"),
+            _ => !name.starts_with(TRACE) && (hooks == Hooks::Full || name != "sys_exit"),
+        };
+        let mut in_order: Vec<_> =
+            programs.programs_mut().filter(|(name, _)| wanted(name)).collect();
         in_order.sort_by_key(|(name, _)| name.starts_with(SPARE));
         for (name, program) in in_order {
             let program: &mut BtfTracePoint = program.try_into()?;
             program
-                .load(name.trim_start_matches(SPARE), &btf)
+                .load(name.trim_start_matches(SPARE).trim_start_matches(TRACE), &btf)
                 .and_then(|()| program.attach())
                 .context(name.to_owned())?;
             log::debug!("attached to {name}");
@@ -70,13 +101,21 @@ impl Kernel {
             job: map("JOB")?.try_into()?,
             namespaces: map("NAMESPACES")?.try_into()?,
             flows: map("FLOWS")?.try_into()?,
+            introduced: map("INTRODUCED")?.try_into()?,
+            entered: map("ENTERED")?.try_into()?,
+            spins: map("SPINS")?.try_into()?,
+            lost: [0; 4],
             logger,
             programs,
         })
     }
 
-    pub fn readiness(&self) -> BorrowedFd<'_> {
-        self.records.as_fd()
+    /// Returns when a record asks for attention, or shortly anyway.
+    pub fn wait(&mut self) {
+        self.logger.iter_mut().for_each(EbpfLogger::flush);
+        // An error is a signal, and means only that the wait is over.
+        let _ =
+            poll(&mut [PollFd::new(self.records.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS);
     }
 
     /// Moves the next record into `buffer`.
@@ -85,13 +124,39 @@ impl Kernel {
         self.records.next().map(|record| buffer.extend_from_slice(&record)).is_some()
     }
 
-    pub fn flush_log(&mut self) {
-        self.logger.iter_mut().for_each(EbpfLogger::flush);
-    }
-
     /// Makes the process, and all that it starts from now on, part of the job.
     pub fn follow(&mut self, pid: Pid, launch: LaunchId) -> Result<()> {
         Ok(self.job.insert(pid.0, launch.0, 0)?)
+    }
+
+    /// As [`Self::follow`], but the process itself is left out.
+    pub fn follow_children(&mut self, pid: Pid, launch: LaunchId) -> Result<()> {
+        self.follow(pid, LaunchId(launch.0 | UNTIL_EXEC))
+    }
+
+    /// As [`Self::follow`], for a process that is known from /proc, so that its exit is reported.
+    pub fn adopt(&mut self, pid: Pid, launch: LaunchId) -> Result<()> {
+        self.introduced.insert(pid.0, 1, 0)?;
+        self.follow(pid, launch)?;
+        // If it has just exited, nothing else would keep the next holder of its pid out of the job.
+        if namespaces::inode(pid, "net").is_err() {
+            let _ = (self.job.remove(&pid.0), self.introduced.remove(&pid.0));
+            anyhow::bail!("it has ended");
+        }
+        Ok(())
+    }
+
+    pub fn launch_of(&self, pid: u32) -> Option<LaunchId> {
+        self.job.get(&pid, 0).ok().map(LaunchId)
+    }
+
+    /// The traced calls that have not returned.
+    pub fn entered(&self) -> Vec<Entered> {
+        self.entered.iter().flatten().map(|(_, value)| transmute!(value)).collect()
+    }
+
+    pub fn spin(&self, key: SpinKey) -> Option<Spin> {
+        self.spins.get(&transmute!(key), 0).ok().map(|value| transmute!(value))
     }
 
     pub fn watch(&mut self, netns: Netns) -> Result<()> {
@@ -111,8 +176,18 @@ impl Kernel {
         }
     }
 
-    /// Totals since loading.
-    pub fn losses(&self) -> [(LossStage, u64); 4] {
+    /// What has been lost since the last call.
+    pub fn new_losses(&mut self) -> Vec<Body> {
+        let totals = self.losses().into_iter().zip(&mut self.lost);
+        let new = totals.map(|((stage, total), known)| {
+            (stage, total.saturating_sub(std::mem::replace(known, total)))
+        });
+        new.filter(|(_, count)| *count > 0)
+            .map(|(stage, count)| Body::Lost { stage, count })
+            .collect()
+    }
+
+    fn losses(&self) -> [(LossStage, u64); 4] {
         let total =
             |loss: Loss| self.losses.get(&(loss as u32), 0).map_or(0, |cpus| cpus.iter().sum());
         [

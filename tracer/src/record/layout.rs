@@ -7,52 +7,33 @@ use anyhow::{Context, Result, anyhow};
 use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
 use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, FIELDS};
 
-const CALLS: &[(libc::c_long, Call)] = &[
-    (libc::SYS_bind, Call::Bind),
-    (libc::SYS_listen, Call::Listen),
-    (libc::SYS_connect, Call::Connect),
-    (libc::SYS_accept, Call::Accept),
-    (libc::SYS_accept4, Call::Accept),
-    (libc::SYS_write, Call::Write),
-    (libc::SYS_sendto, Call::Write),
-    (libc::SYS_writev, Call::WriteVector),
-    (libc::SYS_pwritev2, Call::WriteVector),
-    (libc::SYS_sendmsg, Call::SendMessage),
-    (libc::SYS_sendmmsg, Call::SendMessages),
-    (SYS_SENDFILE, Call::SendFile),
-    (libc::SYS_read, Call::Read),
-    (libc::SYS_readv, Call::ReadVector),
-    (libc::SYS_preadv2, Call::ReadVector),
-    (libc::SYS_recvfrom, Call::Receive),
-    (libc::SYS_recvmsg, Call::ReceiveMessage),
-    (libc::SYS_recvmmsg, Call::ReceiveMessages),
-    (libc::SYS_splice, Call::Splice),
-];
-
-/// The libc crate has no name for it on aarch64.
-const SYS_SENDFILE: libc::c_long = if cfg!(target_arch = "aarch64") { 71 } else { 40 };
+use super::protocol::Hooks;
+use super::syscalls::SOCKET_CALLS;
 
 /// Members of `pt_regs`.
 struct Registers {
     number: &'static str,
-    arguments: [&'static str; 4],
+    arguments: [&'static str; 5],
     /// The register that tells a 32-bit call, the bit that does, and its value for a native call.
     mode: (&'static str, u32, u32),
 }
 
 #[cfg(target_arch = "x86_64")]
-const REGISTERS: Registers =
-    Registers { number: "orig_ax", arguments: ["di", "si", "dx", "r10"], mode: ("cs", 0x10, 0x10) };
+const REGISTERS: Registers = Registers {
+    number: "orig_ax",
+    arguments: ["di", "si", "dx", "r10", "r8"],
+    mode: ("cs", 0x10, 0x10),
+};
 
 /// At exit `regs[0]` holds the result, and the first argument has moved.
 #[cfg(target_arch = "aarch64")]
 const REGISTERS: Registers = Registers {
     number: "syscallno",
-    arguments: ["orig_x0", "regs[1]", "regs[2]", "regs[3]"],
+    arguments: ["orig_x0", "regs[1]", "regs[2]", "regs[3]", "regs[4]"],
     mode: ("pstate", 0x10, 0),
 };
 
-pub fn config(btf: &[u8], pid_namespace: u32) -> Result<Config> {
+pub fn config(btf: &[u8], pid_namespace: u32, hooks: Hooks) -> Result<Config> {
     let types = TypeInformation::new(&InMemory(btf)).map_err(|error| anyhow!("{error:?}"))?;
     // `id_of` will not do: functions and variables share names with these structs.
     let mut structs: HashMap<&str, Vec<u32>> = HashMap::new();
@@ -75,12 +56,13 @@ pub fn config(btf: &[u8], pid_namespace: u32) -> Result<Config> {
     let mut config = Config {
         offsets: [0; FIELDS.len()],
         number_register: offset("pt_regs", REGISTERS.number)?,
-        argument_registers: [0; 4],
+        argument_registers: [0; 5],
         mode_register: offset("pt_regs", mode_register)?,
         mode_mask,
         native_mode,
         upid_size: ids("upid").find_map(|id| types.size_of(id).ok()).context("no upid")? as u32,
         pid_namespace,
+        follow_forks: (!matches!(hooks, Hooks::Calls { follow_forks: false, .. })).into(),
         calls: [Call::Other as u8; CALL_NUMBERS],
     };
     for (slot, (owner, path)) in config.offsets.iter_mut().zip(FIELDS) {
@@ -89,8 +71,10 @@ pub fn config(btf: &[u8], pid_namespace: u32) -> Result<Config> {
     for (slot, register) in config.argument_registers.iter_mut().zip(REGISTERS.arguments) {
         *slot = offset("pt_regs", register)?;
     }
-    for (number, call) in CALLS {
-        config.calls[*number as usize] = *call as u8;
+    for (number, _, call) in SOCKET_CALLS {
+        if matches!(hooks, Hooks::Calls { .. }) || *call as u8 >= Call::Bind as u8 {
+            config.calls[*number as usize] = *call as u8;
+        }
     }
     Ok(config)
 }

@@ -2,20 +2,35 @@
 //!
 //! It runs in a process of its own, the *recorder*, which `session` starts and listens to.
 
+pub mod calls;
+pub mod capabilities;
+mod debug_log;
 pub mod firewall;
 pub mod host;
 mod kernel;
 mod layout;
+mod libraries;
 pub mod link;
+mod links;
+mod lookups;
 pub mod namespaces;
+mod netlink;
 pub mod preflight;
 mod processes;
 mod programs;
-pub mod recorder;
+pub mod protocol;
+mod recorder;
 mod scope;
+pub mod selection;
+pub mod server;
 mod settings;
 mod snapshot;
 mod sockets;
+pub mod syscalls;
+mod tcp_info;
+mod threads;
+mod traffic;
+mod watched;
 
 use std::time::Duration;
 

@@ -19,6 +19,7 @@ pub fn inode(process: impl Display, kind: &str) -> io::Result<u32> {
 
 pub struct View {
     pub netns: Netns,
+    pub pid: Pid,
     net: File,
     uts: File,
     pub root: Root,
@@ -28,7 +29,7 @@ impl View {
     pub fn of(pid: Pid) -> io::Result<Self> {
         let net = File::open(format!("/proc/{pid}/ns/net"))?;
         let uts = File::open(format!("/proc/{pid}/ns/uts"))?;
-        Ok(Self { netns: Netns(net.metadata()?.ino() as u32), net, uts, root: Root::of(pid)? })
+        Ok(Self { netns: Netns(net.metadata()?.ino() as u32), pid, net, uts, root: Root::of(pid)? })
     }
 
     /// Runs `work` on a thread that has the process's network and host name.
@@ -73,24 +74,45 @@ impl Root {
         })
     }
 
-    /// A text file that the process could read itself. The user chooses what lies at the path,
-    /// so root must neither block on it nor lend its rights.
-    pub fn read(&self, path: &str) -> Option<String> {
-        let how = |flags| {
-            OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT)
-        };
-        let place = File::from(openat2(&self.dir, path, how(OFlag::O_PATH)).ok()?);
+    /// Finds a path as the process would, without opening what lies there.
+    fn locate(&self, path: &str) -> Option<File> {
+        let how = OpenHow::new()
+            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+            .resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        openat2(&self.dir, path, how).ok().map(File::from)
+    }
+
+    /// A file that the process could read itself. The user chooses what lies at the path, so
+    /// root must neither block on it nor lend its rights.
+    pub fn open(&self, path: &str) -> Option<File> {
+        let place = self.locate(path)?;
         let metadata = place.metadata().ok()?;
         // The files of /proc, some of which block, have no size.
-        if !metadata.is_file()
-            || metadata.len() == 0
-            || (metadata.uid() != self.uid && metadata.mode() & 0o004 == 0)
-        {
-            return None;
-        }
-        let file = File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&place)));
+        let plain = metadata.is_file() && metadata.len() > 0;
+        let readable = metadata.uid() == self.uid || metadata.mode() & 0o004 != 0;
+        (plain && readable).then(|| File::open(path_of(&place)).ok())?
+    }
+
+    pub fn read(&self, path: &str) -> Option<String> {
         let mut bytes = Vec::new();
-        file.ok()?.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
+        self.open(path)?.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes).into())
     }
+
+    /// The names in a folder, in order.
+    pub fn list(&self, path: &str) -> Vec<String> {
+        let entries = self.locate(path).and_then(|place| fs::read_dir(path_of(&place)).ok());
+        let mut names: Vec<_> = entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name().to_string_lossy().into())
+            .collect();
+        names.sort();
+        names
+    }
+}
+
+fn path_of(file: &File) -> String {
+    format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file))
 }

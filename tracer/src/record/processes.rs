@@ -9,7 +9,7 @@ use ranksnoop_ebpf::{HIDDEN_PID, TaskRecord};
 use super::namespaces::{self, Root};
 use super::{now, read_clock, settings};
 use crate::capture::{
-    Body, Event, HostTime, LaunchId, Netns, Pid, ProcessFacts, ProcessId, Status,
+    Body, Event, HostTime, LaunchId, Libraries, Netns, Pid, ProcessFacts, ProcessId, Status,
 };
 
 /// /proc gives start times in clock ticks. Two that are closer than this are the same.
@@ -19,6 +19,8 @@ const SAME_START: u64 = 20_000_000;
 pub struct Processes {
     /// By pid as the kernel side writes it.
     living: HashMap<u32, (ProcessId, HostTime)>,
+    /// The latest description of each living process of the job.
+    of_job: HashMap<ProcessId, ProcessFacts>,
     count: u32,
 }
 
@@ -32,7 +34,9 @@ impl Processes {
         facts.name = text(&task.name);
         facts.executable = (!parts.is_empty()).then(|| format!("/{}", parts.join("/")));
         facts.netns = Netns(task.netns);
-        facts.launch = (task.launch != 0).then_some(LaunchId(task.launch));
+        // The record may have been written just before the process was adopted.
+        let adopted = self.of_job.get(&facts.process).and_then(|known| known.launch);
+        facts.launch = (task.launch != 0).then_some(LaunchId(task.launch)).or(adopted);
         // The process may have moved on to another program, or be gone.
         if let Some(executable) = executable(facts.pid).filter(|_| !facts.outside)
             && parts.last().is_some_and(|name| executable.contains(name.as_str()))
@@ -40,19 +44,44 @@ impl Processes {
             facts.executable = Some(executable);
             complete(&mut facts);
         }
-        out.push(Event { t: HostTime(task.head.time), body: Body::Process(facts.into()) });
+        out.push(self.announce(HostTime(task.head.time), facts));
+    }
+
+    fn announce(&mut self, t: HostTime, facts: ProcessFacts) -> Event {
+        if facts.launch.is_some() {
+            self.of_job.insert(facts.process, facts.clone());
+        }
+        Event { t, body: Body::Process(facts.into()) }
+    }
+
+    pub fn add_libraries(&mut self, process: ProcessId, libraries: Libraries) -> Option<Event> {
+        let facts = self
+            .of_job
+            .get_mut(&process)
+            .filter(|facts| facts.libraries.as_ref() != Some(&libraries))?;
+        facts.libraries = Some(libraries);
+        Some(Event { t: now(), body: Body::Process(facts.clone().into()) })
+    }
+
+    pub fn forget(&mut self, process: ProcessId) {
+        self.of_job.remove(&process);
     }
 
     /// The id of a process, which is described from /proc if the kernel has not introduced it.
     pub fn id(&mut self, pid: u32, out: &mut Vec<Event>) -> ProcessId {
         match self.living.get(&pid) {
             Some((id, _)) => *id,
-            None => self.look_up(pid, out),
+            None => self.look_up(pid, None, out),
         }
     }
 
-    /// Like [`Self::id`], but it notices that a pid has been reused.
-    pub fn look_up(&mut self, pid: u32, out: &mut Vec<Event>) -> ProcessId {
+    /// Like [`Self::id`], but it notices that a pid has been reused. With `launch` it joins the job.
+    pub fn look_up(
+        &mut self,
+        pid: u32,
+        launch: Option<LaunchId>,
+        out: &mut Vec<Event>,
+    ) -> ProcessId {
         let process = procfs::process::Process::new(pid as i32);
         let stat = process.as_ref().ok().and_then(|process| process.stat().ok());
         let tick = 1_000_000_000 / procfs::ticks_per_second();
@@ -60,13 +89,14 @@ impl Processes {
         let known = self.count;
         let mut facts = self.facts(pid, stat.as_ref().map_or(0, |stat| stat.ppid as u32), started);
         let id = facts.process;
-        if self.count > known {
+        if self.count > known || launch.is_some() {
+            facts.launch = launch;
             facts.name = stat.map_or_else(|| "unknown".into(), |stat| stat.comm);
             facts.uid = process.and_then(|process| process.uid()).unwrap_or(u32::MAX);
             facts.executable = executable(facts.pid);
             facts.netns = Netns(namespaces::inode(pid, "net").unwrap_or(0));
             complete(&mut facts);
-            out.push(Event { t: now(), body: Body::Process(facts.into()) });
+            out.push(self.announce(now(), facts));
         }
         id
     }
@@ -99,6 +129,8 @@ impl Processes {
             launch: None,
             environment: None,
             nccl_conf: Default::default(),
+            flags: Default::default(),
+            libraries: None,
         }
     }
 }
@@ -119,6 +151,9 @@ fn complete(facts: &mut ProcessFacts) {
         let settings = settings::from_environ(&environ, Root::of(facts.pid).ok().as_ref());
         facts.environment = Some(settings.environment);
         facts.nccl_conf = settings.nccl_conf;
+        if facts.is_torchrun() {
+            facts.flags = settings::flags(&cmdline);
+        }
     }
 }
 

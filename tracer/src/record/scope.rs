@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
 use crate::capture::{
-    Body, Change, Event, HostTime, Netns, Pid, ProcessFacts, ProcessId, SocketId, TcpState,
+    Body, Change, Event, HostTime, Lookup, Netns, Pid, ProcessFacts, ProcessId, SocketId, TcpState,
     hands_off,
 };
 
@@ -30,6 +30,8 @@ enum Interest {
     Target(Netns, SocketAddr),
     /// The other end of a released connection.
     Handshake(u32, u32),
+    /// The same, by its local and remote address, for one that is older than the recording.
+    Mirror(SocketAddr, SocketAddr),
     /// This outsider, or a child of it, accepted one of the job's connections.
     Peer(ProcessId),
     /// This outsider dialled the job: what it accepted just before.
@@ -52,6 +54,7 @@ struct Trail {
     listener: Option<SocketId>,
     dialled: Vec<SocketAddr>,
     sequence: Option<(u32, u32)>,
+    found_between: Option<(SocketAddr, SocketAddr)>,
     established: Option<HostTime>,
     gone: Option<HostTime>,
     released: bool,
@@ -86,6 +89,7 @@ impl Scope {
                 let member = self.members.entry(process).or_default();
                 (member.job_pid, member.parent) = (facts.launch.map(|_| facts.pid), facts.parent);
                 member.held = vec![event];
+                self.changed |= member.job_pid.is_some();
                 if member.released || at_once {
                     self.release_process(process, out);
                 }
@@ -96,6 +100,10 @@ impl Scope {
                 if member.released { out } else { &mut member.held }.push(event);
             }
             Body::Socket { socket, .. } => self.admit_socket(*socket, event, out),
+            Body::NoDescriptor { process, .. } | Body::Lookup(Lookup { process, .. }) => {
+                self.release_process(*process, out);
+                out.push(event);
+            }
             _ => out.push(event),
         }
     }
@@ -106,7 +114,7 @@ impl Scope {
         let opens = matches!(change, Change::Open { .. });
         let Some(mut trail) = known.or_else(|| opens.then(Trail::default)) else { return };
         trail.note(event.t, change);
-        self.changed |= !matches!(change, Change::Sample { .. });
+        self.changed |= !matches!(change, Change::Sample { .. } | Change::Queue { .. });
         let (t, by_job) = (event.t, self.in_job(change.process()));
         if trail.held.len() < MOST_HELD_EVENTS || trail.gone.is_some() {
             trail.held.push(event);
@@ -121,6 +129,12 @@ impl Scope {
     /// The namespace of a live socket that is in the capture.
     pub fn released_in(&self, socket: SocketId) -> Option<Netns> {
         self.released.get(&socket)?.netns
+    }
+
+    /// The owner of a live socket, if that is a process of the job.
+    pub fn job_owner(&self, socket: SocketId) -> Option<ProcessId> {
+        let trail = self.released.get(&socket)?;
+        trail.owner.filter(|_| self.in_job(trail.owner))
     }
 
     pub fn job_pid(&self, process: ProcessId) -> Option<Pid> {
@@ -184,7 +198,11 @@ impl Scope {
                     && (hold.since.0.saturating_sub(RELAY_DELAY)..=hold.last.0).contains(&at.0),
             )
         };
-        wanted(Interest::Port(netns, trail.local_port))
+        self.in_job(trail.owner)
+            || trail
+                .found_between
+                .is_some_and(|(local, remote)| wanted(Interest::Mirror(local, remote)))
+            || wanted(Interest::Port(netns, trail.local_port))
             || (trail.listening && wanted(Interest::Listener(netns, trail.local_port)))
             || trail
                 .sequence
@@ -213,6 +231,12 @@ impl Scope {
             }
         }
         if self.in_job(trail.owner) {
+            if let Some((local, remote)) = trail.found_between {
+                interests.extend([
+                    Interest::Mirror(remote, local),
+                    Interest::Listener(netns, remote.port()),
+                ]);
+            }
             if trail.bound && trail.local_port != 0 {
                 interests.push(Interest::Port(netns, trail.local_port));
             }
@@ -266,7 +290,7 @@ impl Scope {
     }
 
     /// Releases the process and, within the job, its ancestors.
-    fn release_process(&mut self, process: ProcessId, out: &mut Vec<Event>) {
+    pub fn release_process(&mut self, process: ProcessId, out: &mut Vec<Event>) {
         let Some(member) = self.members.get_mut(&process) else { return };
         out.append(&mut member.held);
         let parent = member.parent;
@@ -286,7 +310,8 @@ impl Trail {
         self.owner = change.process().or(self.owner);
         match *change {
             Change::Open { netns, .. } => self.netns = Some(netns),
-            Change::Found { state, local, .. } => {
+            Change::Found { state, local, remote, .. } => {
+                self.found_between = remote.map(|remote| (local, remote));
                 (self.local_port, self.listening) = (local.port(), state == TcpState::Listen);
                 self.bound = self.listening;
                 self.gone = (state == TcpState::TimeWait).then_some(t);

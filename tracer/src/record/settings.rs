@@ -33,14 +33,57 @@ const ALLOWED: &[&str] = &[
     "SLURM_NTASKS",
     "SLURM_PROCID",
     "SLURM_STEP_ID",
+    "SLURM_STEP_NUM_TASKS",
     "TORCHELASTIC_RESTART_COUNT",
     "WORLD_SIZE",
+];
+/// In either case of letters. Only the proxy's host and port are kept.
+const PROXIES: [&str; 4] = ["all_proxy", "grpc_proxy", "http_proxy", "https_proxy"];
+const FLAGS: [&str; 7] = [
+    "master-addr",
+    "master-port",
+    "nnodes",
+    "node-rank",
+    "nproc-per-node",
+    "rdzv-backend",
+    "rdzv-endpoint",
 ];
 const LONGEST_VALUE: usize = 256;
 
 fn allowed(assignment: &str) -> Option<(String, String)> {
     let (name, value) = assignment.split_once('=')?;
-    ALLOWED.contains(&name).then(|| (name.into(), value.chars().take(LONGEST_VALUE).collect()))
+    let value = match PROXIES.iter().any(|proxy| proxy.eq_ignore_ascii_case(name)) {
+        true => without_credentials(value),
+        false => ALLOWED.contains(&name).then_some(value)?,
+    };
+    Some((name.into(), value.chars().take(LONGEST_VALUE).collect()))
+}
+
+/// The host and port of a URL.
+fn without_credentials(url: &str) -> &str {
+    let rest = url.rsplit_once('@').or(url.split_once("://")).map_or(url, |(_, rest)| rest);
+    rest.split(['/', '?', '#']).next().unwrap_or_default()
+}
+
+/// torchrun's own options, from /proc/PID/cmdline. Those after the script are the script's.
+pub fn flags(cmdline: &str) -> BTreeMap<String, String> {
+    let is_torchrun =
+        |argument: &&str| argument.rsplit('/').next().is_some_and(crate::capture::is_torchrun);
+    let mut arguments =
+        cmdline.split('\0').skip_while(|argument| !is_torchrun(argument)).skip(1).peekable();
+    let mut flags = BTreeMap::new();
+    while let Some(option) = arguments.next().filter(|argument| argument.starts_with('-')) {
+        let (name, value) =
+            option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
+        let name = name.trim_start_matches('-').replace('_', "-");
+        let bare =
+            ["standalone", "m", "module", "no-python", "run-path", "use-env"].contains(&&*name);
+        let value = value.or_else(|| arguments.next_if(|next| !bare && !next.starts_with('-')));
+        if let Some(value) = value.filter(|_| FLAGS.contains(&&*name)) {
+            flags.insert(name, without_credentials(value).chars().take(LONGEST_VALUE).collect());
+        }
+    }
+    flags
 }
 
 pub struct Settings {
@@ -96,6 +139,22 @@ mod tests {
     fn only_listed_variables_pass() {
         let settings = from_environ("RANK=3\0NCCL_TOKEN=secret\0HF_TOKEN=secret\0", None);
         assert_eq!(settings.environment, [("RANK".into(), "3".into())].into());
+    }
+
+    #[test]
+    fn a_proxy_loses_its_credentials() {
+        for url in
+            ["http://ada:se/c@ret@proxy:3128/", "proxy:3128", "http://proxy:3128/?key=secret"]
+        {
+            assert_eq!(allowed(&format!("HTTPS_PROXY={url}")).unwrap().1, "proxy:3128");
+        }
+    }
+
+    #[test]
+    fn only_torchruns_own_flags_pass() {
+        let line = "python /bin/torchrun --rdzv_endpoint=head:1 --rdzv-id secret --nnodes 2 --standalone t.py --master-addr secret";
+        let expected = [("nnodes".into(), "2".into()), ("rdzv-endpoint".into(), "head:1".into())];
+        assert_eq!(flags(&line.replace(' ', "\0")), expected.into());
     }
 
     #[test]

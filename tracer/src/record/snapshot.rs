@@ -6,7 +6,6 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{
     ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
@@ -17,8 +16,10 @@ use procfs::process::FDTarget;
 use zerocopy::FromBytes;
 
 use super::namespaces::{self, View};
+use super::netlink;
 use super::sockets::tcp_state;
-use crate::capture::{Netns, TcpState};
+use super::tcp_info::TcpInfo;
+use crate::capture::{Netns, Pid, TcpState};
 
 pub struct Entry {
     pub state: TcpState,
@@ -26,89 +27,103 @@ pub struct Entry {
     pub remote: Option<SocketAddr>,
     /// 0 when no process holds it.
     pub inode: u64,
+    /// For a listener, the connections that wait and the most that may.
     pub unread: u32,
     pub unacked: u32,
+    pub drops: u32,
     pub info: Option<TcpInfo>,
 }
 
-/// The start of the kernel's `tcp_info`.
-#[derive(FromBytes)]
-#[repr(C)]
-pub struct TcpInfo {
-    pub state: u8,
-    _timers_and_windows: [u8; 119],
-    pub bytes_acked: u64,
-    pub bytes_received: u64,
+impl Entry {
+    fn new(state: TcpState, local: SocketAddr, remote: SocketAddr, inode: u64) -> Self {
+        let canonical =
+            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let remote = (remote.port() != 0).then(|| canonical(remote));
+        Self {
+            state,
+            local: canonical(local),
+            remote,
+            inode,
+            unread: 0,
+            unacked: 0,
+            drops: 0,
+            info: None,
+        }
+    }
 }
 
-/// A sock_diag connection, which stays in the namespace that it was made in.
-pub struct Diag(netlink_sys::Socket);
+/// A sock_diag connection, which stays in the namespace that it was made in. Without the
+/// privilege to go there, or without the kernel's module, /proc gives all but the counters.
+pub struct Diag(Option<netlink_sys::Socket>);
 
 impl Diag {
-    pub fn open(view: &View) -> io::Result<Self> {
-        view.inside(|| netlink_sys::Socket::new(NETLINK_SOCK_DIAG))?.map(Self)
+    pub fn open(view: &View) -> Self {
+        Self(view.inside(|| netlink_sys::Socket::new(NETLINK_SOCK_DIAG)).flatten().ok())
     }
 
-    /// With `connected_only`, it leaves out listeners and the often very many TIME_WAIT entries.
-    pub fn dump(&self, connected_only: bool) -> io::Result<Vec<Entry>> {
-        let left_out = (StateFlags::LISTEN | StateFlags::TIME_WAIT | StateFlags::CLOSE).bits();
-        // All bits, to include the merely bound sockets that Linux lists from 6.8.
-        let states = if connected_only { !left_out } else { !0 };
-        let mut entries = Vec::new();
-        for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-            let (extensions, states) = (ExtensionFlags::INFO, StateFlags::from_bits_retain(states));
-            self.ask(InetRequest { family, protocol: IPPROTO_TCP, extensions, states, socket_id })?;
-            self.collect(&mut entries)?;
-        }
-        Ok(entries)
+    /// With `live_only`, it leaves out the often very many TIME_WAIT entries.
+    pub fn dump(&self, view: &View, live_only: bool) -> Option<Vec<Entry>> {
+        let asked = self.0.as_ref().map(|socket| ask(socket, live_only));
+        let entries = asked
+            .and_then(|asked| asked.inspect_err(|error| log::debug!("sock_diag: {error}")).ok());
+        entries.or_else(|| {
+            from_proc(view.pid)
+                .filter(|_| namespaces::inode(view.pid, "net").ok() == Some(view.netns.0))
+        })
     }
+}
 
-    fn ask(&self, request: InetRequest) -> io::Result<()> {
-        let mut message = NetlinkMessage::from(SockDiagMessage::InetRequest(request));
-        message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
-        self.0.send(&bytes, 0).map(drop)
-    }
+fn ask(socket: &netlink_sys::Socket, live_only: bool) -> io::Result<Vec<Entry>> {
+    // The bit after the states asks for the merely bound sockets that Linux lists from 6.8.
+    let left_out = (StateFlags::TIME_WAIT | StateFlags::CLOSE).bits() | 1 << 13;
 
-    fn collect(&self, entries: &mut Vec<Entry>) -> io::Result<()> {
-        let mut bytes = Vec::with_capacity(64 << 10);
-        loop {
-            bytes.clear();
-            self.0.recv(&mut bytes, 0)?;
-            let mut rest = &bytes[..];
-            while !rest.is_empty() {
-                let message = NetlinkMessage::deserialize(rest).map_err(io::Error::other)?;
-                rest =
-                    rest.get(message.header.length.next_multiple_of(4) as usize..).unwrap_or(&[]);
-                match message.payload {
-                    NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => {
-                        entries.push(entry(&response));
-                    }
-                    NetlinkPayload::Error(error) => return Err(error.to_io()),
-                    _ => return Ok(()),
-                }
+    let mut entries = Vec::new();
+    for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+        let states = StateFlags::from_bits_retain(if live_only { !left_out } else { !0 });
+        let extensions = ExtensionFlags::INFO | ExtensionFlags::SKMEMINFO;
+        let request = InetRequest { family, protocol: IPPROTO_TCP, extensions, states, socket_id };
+        netlink::ask(socket, SockDiagMessage::InetRequest(request), true, |answer| {
+            if let SockDiagMessage::InetResponse(response) = answer {
+                entries.push(entry(&response));
             }
-        }
+        })?;
     }
+    Ok(entries)
+}
+
+pub fn from_proc(pid: Pid) -> Option<Vec<Entry>> {
+    let process = procfs::process::Process::new(pid.0 as i32).ok()?;
+    let lines = process.tcp().ok()?.into_iter().chain(process.tcp6().unwrap_or_default());
+    let entry = |line: procfs::net::TcpNetEntry| Entry {
+        unread: line.rx_queue,
+        unacked: line.tx_queue,
+        ..Entry::new(
+            tcp_state(line.state.to_u8()),
+            line.local_address,
+            line.remote_address,
+            line.inode,
+        )
+    };
+    Some(lines.map(entry).collect())
 }
 
 fn entry(response: &InetResponse) -> Entry {
     let (header, id) = (&response.header, &response.header.socket_id);
-    let remote = SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
-    Entry {
-        state: tcp_state(header.state),
-        local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
-        remote: (remote.port() != 0).then_some(remote),
-        inode: header.inode.into(),
-        unread: header.recv_queue,
-        unacked: header.send_queue,
-        info: response.nlas.iter().find_map(|nla| match nla {
-            Nla::TcpInfo(bytes) => Some(TcpInfo::read_from_prefix(bytes).ok()?.0),
-            _ => None,
-        }),
+    let (local, remote) =
+        ((id.source_address, id.source_port), (id.destination_address, id.destination_port));
+    let mut entry =
+        Entry::new(tcp_state(header.state), local.into(), remote.into(), header.inode.into());
+    (entry.unread, entry.unacked) = (header.recv_queue, header.send_queue);
+    for attribute in &response.nlas {
+        match attribute {
+            Nla::TcpInfo(bytes) => {
+                entry.info = TcpInfo::read_from_prefix(bytes).ok().map(|(info, _)| info)
+            }
+            Nla::MemInfo(memory) => entry.drops = memory.drops,
+            _ => {}
+        }
     }
+    entry
 }
 
 #[derive(Clone, Copy)]
@@ -117,13 +132,17 @@ pub struct Holder {
     descriptor: i32,
 }
 
-/// The first holder of each socket, by inode, among the processes of one namespace.
+/// The oldest holder of each socket, by inode, among the processes of one namespace. The others
+/// are mostly children that inherited it, as a data loader's workers do.
 pub fn holders(netns: Netns) -> HashMap<u64, Holder> {
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    let inside = all.filter(|process| namespaces::inode(process.pid, "net").ok() == Some(netns.0));
+    let mut by_age: Vec<_> =
+        inside.filter_map(|process| Some((process.stat().ok()?.starttime, process.pid))).collect();
+    by_age.sort_unstable();
     let mut holders = HashMap::new();
-    for process in procfs::process::all_processes().into_iter().flatten().flatten() {
-        if namespaces::inode(process.pid, "net").ok() != Some(netns.0) {
-            continue;
-        }
+    for process in by_age.into_iter().filter_map(|(_, pid)| procfs::process::Process::new(pid).ok())
+    {
         for file in process.fd().into_iter().flatten().flatten() {
             if let FDTarget::Socket(inode) = file.target {
                 holders
@@ -144,15 +163,8 @@ pub fn merely_bound(port: u16, listed: &[Entry], holders: &HashMap<u64, Holder>)
     unlisted
         .filter_map(|(inode, holder)| {
             let local = TcpListener::from(borrow(*holder)?).local_addr().ok()?;
-            (local.port() == port).then_some(Entry {
-                state: TcpState::Closed,
-                local: SocketAddr::new(local.ip().to_canonical(), port),
-                remote: None,
-                inode: *inode,
-                unread: 0,
-                unacked: 0,
-                info: None,
-            })
+            (local.port() == port)
+                .then(|| Entry::new(TcpState::Closed, local, (local.ip(), 0).into(), *inode))
         })
         .collect()
 }

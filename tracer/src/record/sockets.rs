@@ -6,9 +6,12 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use ranksnoop_ebpf::{DataRecord, Kind, SocketRecord};
+use zerocopy::FromZeros;
 
 use super::now;
 use super::snapshot::Entry;
+use super::tcp_info::TcpInfo;
+use super::traffic::Progress;
 use crate::capture::{
     Body, Bytes, Change, Direction, Errno, Event, FailedCall, HostTime, Netns, Options, ProcessId,
     SocketId, TcpState,
@@ -29,7 +32,11 @@ struct Tracked {
     side: Option<Side>,
     /// Set once its FIN is queued, which would count as a byte from then on.
     final_written: Option<u64>,
-    sampled: Bytes,
+    sampled: Option<Change>,
+    /// Its counters at the latest sample, and for how long they had been stuck then.
+    reading: Option<(TcpInfo, u32)>,
+    /// Its namespace and state in the latest snapshot, if no record has shown it.
+    found: Option<(Netns, TcpState)>,
     /// Its latest change of state, to notice a repeated record.
     transition: (u8, u8),
     conversation: Conversation,
@@ -44,9 +51,15 @@ pub struct Sockets {
     /// Connections that have just ended, which a snapshot may still show.
     departed: HashSet<Tuple>,
     count: u64,
+    /// No system call is seen, so a change of state must stand for `listen`.
+    light: bool,
 }
 
 impl Sockets {
+    pub fn new(light: bool) -> Self {
+        Self { light, ..Self::default() }
+    }
+
     pub fn record(
         &mut self,
         kind: Kind,
@@ -81,13 +94,18 @@ impl Sockets {
             (Kind::Bind, Some(process)) => {
                 Some(Change::Bind { process, asked: asked.unwrap_or(local), local, errno, options })
             }
-            (Kind::Listen, Some(process)) => Some(Change::Listen {
-                process,
-                local,
-                backlog: record.argument as u32,
-                errno,
-                options,
-            }),
+            (Kind::State, Some(_)) if state == TcpState::Listen && !self.light => None,
+            (Kind::Listen | Kind::State, Some(process))
+                if kind == Kind::Listen || state == TcpState::Listen =>
+            {
+                Some(Change::Listen {
+                    process,
+                    local,
+                    backlog: record.argument as u32,
+                    errno,
+                    options,
+                })
+            }
             (Kind::Connect, Some(process)) => {
                 let errno = errno.filter(|errno| errno.0 != libc::EINPROGRESS && errno.0 < 512);
                 let polling = matches!(record.errno, libc::EALREADY | libc::EISCONN);
@@ -194,7 +212,10 @@ impl Sockets {
     }
 
     fn forget(&mut self, address: u64) {
-        let Some(socket) = self.by_address.remove(&address) else { return };
+        self.by_address.remove(&address).into_iter().for_each(|socket| self.remove(socket));
+    }
+
+    fn remove(&mut self, socket: SocketId) {
         let Some(tracked) = self.tracked.remove(&socket) else { return };
         self.by_inode.remove(&tracked.inode);
         if let Some(tuple) = tracked.tuple.filter(|tuple| self.by_tuple.get(tuple) == Some(&socket))
@@ -218,8 +239,7 @@ impl Sockets {
         else {
             return false;
         };
-        let from_client = (*own == Side::Client) == (direction == Direction::Sent);
-        let speaker = if from_client { Side::Client } else { Side::Server };
+        let speaker = own.speaker(direction == Direction::Sent);
         let chunk = Chunk { offset: record.offset, length: record.length, bytes };
         for message in conversation.feed(speaker, chunk) {
             let change = Change::Message { process, direction, message };
@@ -228,11 +248,41 @@ impl Sockets {
         !conversation.is_done()
     }
 
+    pub fn with_inode(&self, inode: u64) -> Option<SocketId> {
+        self.by_inode.get(&inode).copied()
+    }
+
+    pub fn id_of(&self, netns: Netns, entry: &Entry) -> Option<SocketId> {
+        self.by_tuple
+            .get(&(netns, entry.local, entry.remote))
+            .copied()
+            .or(self.with_inode(entry.inode))
+    }
+
     pub fn knows(&self, netns: Netns, entry: &Entry) -> bool {
-        let tuple = (netns, entry.local, entry.remote);
-        self.by_inode.contains_key(&entry.inode)
-            || self.by_tuple.contains_key(&tuple)
-            || self.departed.contains(&tuple)
+        self.id_of(netns, entry).is_some()
+            || self.departed.contains(&(netns, entry.local, entry.remote))
+    }
+
+    /// Stands in for the hooks where there are none: reports what has changed state or gone.
+    pub fn compare(&mut self, netns: Netns, entries: &[Entry], out: &mut Vec<Event>) {
+        let listed: HashMap<_, _> =
+            entries.iter().filter_map(|entry| Some((self.id_of(netns, entry)?, entry))).collect();
+        let mut gone = Vec::new();
+        for (socket, tracked) in &mut self.tracked {
+            match (tracked.found, listed.get(socket)) {
+                (Some((own, _)), None) if own == netns => gone.push(*socket),
+                (Some((_, state)), Some(entry)) if state != entry.state => {
+                    tracked.found = Some((netns, entry.state));
+                    out.push(event(now(), *socket, as_found(entry, None)));
+                }
+                _ => {}
+            }
+        }
+        for socket in gone {
+            out.push(event(now(), socket, Change::Gone { bytes: Bytes::default(), spins: 0 }));
+            self.remove(socket);
+        }
     }
 
     /// Adds a socket that only a snapshot has shown.
@@ -246,14 +296,18 @@ impl Sockets {
         let &Entry { state, local, remote, inode, .. } = entry;
         let (t, tuple) = (now(), (netns, local, remote));
         let socket = self.open(t, netns, inode, out);
-        out.push(event(t, socket, Change::Found { process, state, local, remote }));
+        out.push(event(t, socket, as_found(entry, process)));
         // No hook fires for these stubs, and their addresses may be reused at any time.
         if inode == 0 && entry.info.is_none() {
             self.tracked.remove(&socket);
             self.departed.insert(tuple);
-        } else if let Some(tracked) = self.tracked.get_mut(&socket).filter(|_| remote.is_some()) {
-            tracked.tuple = Some(tuple);
-            self.by_tuple.insert(tuple, socket);
+        } else if let Some(tracked) = self.tracked.get_mut(&socket) {
+            tracked.found = Some((netns, state));
+            tracked.side = (state == TcpState::SynSent).then_some(Side::Client);
+            if remote.is_some() {
+                tracked.tuple = Some(tuple);
+                self.by_tuple.insert(tuple, socket);
+            }
         }
     }
 
@@ -262,31 +316,64 @@ impl Sockets {
         self.departed.clear();
     }
 
-    /// A reading of the socket's counters, if it is `wanted` and they have moved.
+    /// Reports the socket's counters if they have moved, and gives their progress since last time.
     pub fn sample(
         &mut self,
-        netns: Netns,
+        socket: SocketId,
         entry: &Entry,
-        wanted: impl Fn(SocketId) -> bool,
-    ) -> Option<Event> {
-        let socket =
-            *self.by_tuple.get(&(netns, entry.local, entry.remote)).filter(|id| wanted(**id))?;
-        let (tracked, info) = (self.tracked.get_mut(&socket)?, entry.info.as_ref()?);
-        use TcpState::{CloseWait, Closing, LastAck};
-        let peer_closed = matches!(tcp_state(info.state), CloseWait | LastAck | Closing);
-        let bytes = tracked.bytes(
-            info.bytes_acked,
-            entry.unacked,
-            info.bytes_received,
-            entry.unread,
-            peer_closed,
-        );
-        (std::mem::replace(&mut tracked.sampled, bytes) != bytes)
-            .then(|| event(now(), socket, Change::Sample { bytes }))
+        out: &mut Vec<Event>,
+    ) -> Option<Progress> {
+        let (tracked, info) = (self.tracked.get_mut(&socket)?, entry.info?);
+        let before = tracked
+            .reading
+            .map(|(before, _)| before)
+            .or(tracked.found.is_none().then(TcpInfo::new_zeroed));
+        let change = match entry.state {
+            TcpState::SynSent | TcpState::SynReceived => return None,
+            TcpState::Listen
+                if entry.drops == 0 && entry.unread == 0 && tracked.sampled.is_none() =>
+            {
+                return None;
+            }
+            TcpState::Listen => {
+                Change::Queue { waiting: entry.unread, limit: entry.unacked, drops: entry.drops }
+            }
+            _ => tracked.sample(entry, info),
+        };
+        if tracked.sampled.replace(change.clone()).as_ref() != Some(&change) {
+            out.push(event(now(), socket, change));
+        }
+        Some(Progress {
+            socket,
+            addresses: (entry.local.ip(), entry.remote?.ip()),
+            before: before?,
+            after: info,
+        })
     }
 }
 
+fn as_found(entry: &Entry, process: Option<ProcessId>) -> Change {
+    let &Entry { state, local, remote, unread, unacked, .. } = entry;
+    let idle_ms = entry.info.map_or(0, |info| match state {
+        // The timeout is a second at first, and how soon it grows depends on the kernel.
+        TcpState::SynSent => u32::from(info.retransmits) * 1000,
+        _ => info.idle_ms(),
+    });
+    Change::Found { process, state, local, remote, idle_ms, queues: [unread, unacked] }
+}
+
 impl Tracked {
+    fn sample(&mut self, entry: &Entry, info: TcpInfo) -> Change {
+        use TcpState::{CloseWait, Closing, LastAck};
+        let peer_closed = matches!(tcp_state(info.state), CloseWait | LastAck | Closing);
+        let acked = if self.side.is_some() { info.bytes_acked } else { info.payload_acked() };
+        let stuck_ms = info.stuck_ms(entry.unacked, self.reading.as_ref());
+        self.reading = Some((info, stuck_ms));
+        let bytes =
+            self.bytes(acked, entry.unacked, info.bytes_received, entry.unread, peer_closed);
+        Change::Sample { bytes, stall: info.stall(stuck_ms) }
+    }
+
     fn bytes_of(&self, record: &SocketRecord) -> Bytes {
         if self.tuple.is_none() {
             return Bytes::default();
@@ -324,13 +411,21 @@ fn event(t: HostTime, socket: SocketId, change: Change) -> Event {
 }
 
 fn endpoints(record: &SocketRecord) -> (SocketAddr, SocketAddr) {
-    let address = |ip: [u8; 16], port| {
-        let [a, b, c, d, ..] = ip;
-        let ipv4 = i32::from(record.family) == libc::AF_INET;
-        let ip = if ipv4 { IpAddr::from([a, b, c, d]) } else { IpAddr::from(ip).to_canonical() };
-        SocketAddr::new(ip, u16::from_be_bytes(port))
+    (
+        address(record.family, record.local, record.local_port),
+        address(record.family, record.remote, record.remote_port),
+    )
+}
+
+/// From the fields of a record.
+pub fn address(family: u16, ip: [u8; 16], port: [u8; 2]) -> SocketAddr {
+    let [a, b, c, d, ..] = ip;
+    let ip = if i32::from(family) == libc::AF_INET {
+        IpAddr::from([a, b, c, d])
+    } else {
+        IpAddr::from(ip).to_canonical()
     };
-    (address(record.local, record.local_port), address(record.remote, record.remote_port))
+    SocketAddr::new(ip, u16::from_be_bytes(port))
 }
 
 /// The numbers are part of the kernel's interface.

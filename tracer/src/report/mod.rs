@@ -1,20 +1,30 @@
 //! Findings to text and JSON. [`Report`] is the JSON contract: add fields, never change one.
 
 pub mod markdown;
+pub mod progress;
+mod remarks;
 mod roll_call;
+mod rows;
 pub mod section;
+mod snapshots;
+mod startup;
 pub mod terminal;
 pub mod text;
+mod traffic;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::capture::{Capture, Pid, Rank, hands_off};
-use crate::model::{JobRef, Model, Socket, Stage};
+pub use self::remarks::hand_off_advice;
+pub use self::rows::*;
+use self::section::Section;
+use crate::capture::{Capture, Depth};
+use crate::model::{JobRef, Model, runs};
 use crate::rules::{self, Finding, words};
 
 pub const SCHEMA: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Clean,
@@ -40,7 +50,7 @@ impl Verdict {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
     pub verdict: Verdict,
@@ -54,45 +64,114 @@ pub struct Report {
     pub remarks: Vec<String>,
     pub hosts: Vec<String>,
     pub ranks: Vec<RankRow>,
+    /// Those that the store or root is known not to have heard from.
+    pub absent_ranks: Vec<AbsentRow>,
     pub connections: Vec<ConnectionRow>,
+    /// Addresses that a host dialled and never reached.
+    pub failed_connections: Vec<FailedRow>,
+    pub startups: Vec<startup::Startup>,
+    pub traffic: Vec<traffic::TrafficRow>,
+    /// The processes that were attached to, as they were found.
+    pub snapshots: Vec<snapshots::Snapshot>,
+    /// Empty unless the captures are of several runs. Each run's times count from its own start.
+    pub runs: Vec<RunRow>,
 }
 
-#[derive(Serialize)]
-pub struct RankRow {
-    pub job: String,
-    pub rank: Rank,
-    pub world_size: Option<u32>,
-    pub host: String,
-    pub pid: Pid,
-    pub stage: Stage,
-    /// The furthest stage of start-up that it got to.
-    pub reached: Stage,
-}
-
-#[derive(Serialize)]
-pub struct ConnectionRow {
-    pub job: String,
-    pub protocol: String,
-    pub time: f64,
-    /// The job's end: the one that dialled, where both are the job's.
-    pub host: String,
-    pub pid: Pid,
-    pub local: String,
-    pub remote: String,
-    pub bytes_sent: u64,
-    pub bytes_received: u64,
+#[derive(Serialize, JsonSchema)]
+pub struct RunRow {
+    /// By the wall clock of its first host.
+    pub started: String,
+    pub verdict: Verdict,
+    pub summary: String,
 }
 
 impl Report {
     pub fn of(captures: &[Capture]) -> Self {
-        Self::from_model(&Model::of(captures))
+        let runs = runs::split(captures);
+        let several = runs.len() > 1;
+        let of_run = |(number, run): (u32, Vec<&Capture>)| {
+            let mut model = Model::of(run.iter().copied());
+            if !several {
+                return Self::from_model(&model);
+            }
+            model.jobs.iter_mut().for_each(|job| job.name += &format!(" (run {number})"));
+            let mut report = Self::from_model(&model);
+            let started = run[0].header.wall_clock.strftime("%F %TZ").to_string();
+            report.runs.push(RunRow {
+                started,
+                verdict: report.verdict,
+                summary: report.summary.clone(),
+            });
+            report
+        };
+        (1..)
+            .zip(runs)
+            .map(of_run)
+            .reduce(Self::followed_by)
+            .unwrap_or_else(|| Self::from_model(&Model::default()))
+    }
+
+    fn followed_by(mut self, later: Self) -> Self {
+        let worst = [Verdict::Faults, Verdict::Inconclusive]
+            .into_iter()
+            .find(|verdict| [self.verdict, later.verdict].contains(verdict));
+        self.verdict = worst.unwrap_or(Verdict::Clean);
+        self.runs.extend(later.runs);
+        self.summary = format!(
+            "{} runs, of which the latest is {}: {}",
+            self.runs.len(),
+            later.verdict.name(),
+            later.summary
+        );
+        self.lost_events =
+            self.lost_events.zip(later.lost_events).map(|(a, b)| a.saturating_add(b));
+        self.partial |= later.partial;
+        for (own, more) in [(&mut self.remarks, later.remarks), (&mut self.hosts, later.hosts)] {
+            let known: std::collections::HashSet<_> = own.iter().cloned().collect();
+            own.extend(more.into_iter().filter(|text| !known.contains(text)));
+        }
+        self.findings.extend(later.findings);
+        self.ranks.extend(later.ranks);
+        self.absent_ranks.extend(later.absent_ranks);
+        self.connections.extend(later.connections);
+        self.failed_connections.extend(later.failed_connections);
+        self.startups.extend(later.startups);
+        self.traffic.extend(later.traffic);
+        self.snapshots.extend(later.snapshots);
+        self
+    }
+
+    /// What every report opens with.
+    pub fn sections(&self) -> Vec<Section> {
+        let runs = (1..).zip(&self.runs).map(|(number, run)| {
+            format!("run {number}, {}: {}: {}", run.started, run.verdict.name(), run.summary)
+        });
+        let runs = (!self.runs.is_empty())
+            .then(|| Section { before: runs.collect(), ..Section::new("Runs") });
+        [
+            roll_call::of(self),
+            runs,
+            snapshots::section(&self.snapshots),
+            traffic::section(&self.traffic),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+
+    /// Whether a finding needs its job's name beside it.
+    pub fn has_several_jobs(&self) -> bool {
+        let mut jobs = self
+            .ranks
+            .iter()
+            .map(|row| &row.job)
+            .chain(self.findings.iter().map(|finding| &finding.job));
+        jobs.next().is_some_and(|first| jobs.any(|job| job != first))
     }
 
     pub fn from_model(model: &Model) -> Self {
         let findings = rules::diagnose(model);
-        let ranks: Vec<_> = model.job_refs().flat_map(|job| rank_rows(model, job)).collect();
-        let connections: Vec<_> =
-            model.sockets.iter().filter_map(|socket| connection_row(model, socket)).collect();
+        let (ranks, connections) = (rank_rows(model), connection_rows(model));
         let training: Vec<_> = model
             .job_refs()
             .filter(|job| model.has_training_traffic(*job) || !model[*job].ranks.is_empty())
@@ -117,11 +196,9 @@ impl Report {
                 (Verdict::Inconclusive, "no fault was seen, but the recording is incomplete".into())
             }
             None => {
-                let ranks = if ranks.is_empty() {
-                    "the job".into()
-                } else {
-                    words::count(ranks.len(), "rank")
-                };
+                let captured = ranks.iter().filter(|row| row.captured).count();
+                let ranks =
+                    if captured == 0 { "the job".into() } else { words::count(captured, "rank") };
                 let (hosts, connections) = (
                     words::count(model.hosts.len(), "host"),
                     words::count(connections.len(), "connection"),
@@ -133,50 +210,25 @@ impl Report {
             schema: SCHEMA,
             verdict,
             summary,
-            lost_events: Some(model.lost_events),
+            lost_events: model
+                .hosts
+                .iter()
+                .all(|host| host.depth != Depth::Snapshots)
+                .then_some(model.lost_events),
             partial: model.cut_off,
-            remarks: remarks(model, verdict, &training),
+            remarks: remarks::of(model, verdict, &training),
             findings,
             hosts: model.hosts.iter().map(|host| host.name.clone()).collect(),
             ranks,
+            absent_ranks: absent_rows(model),
             connections,
+            failed_connections: failed_rows(model),
+            startups: model.job_refs().filter_map(|job| startup::of(model, job)).collect(),
+            traffic: traffic::rows(model),
+            snapshots: snapshots::of(model),
+            runs: Vec::new(),
         }
     }
-}
-
-fn rank_rows(model: &Model, job: JobRef) -> impl Iterator<Item = RankRow> {
-    model[job].ranks.iter().filter_map(move |key| {
-        let process = &model[*key];
-        let member = process.member.as_ref()?;
-        Some(RankRow {
-            job: model[job].name.clone(),
-            rank: member.rank,
-            world_size: member.world_size,
-            host: model[process.host].name.clone(),
-            pid: process.facts.pid,
-            stage: process.stage()?,
-            reached: member.reached,
-        })
-    })
-}
-
-fn connection_row(model: &Model, socket: &Socket) -> Option<ConnectionRow> {
-    let job = model.job_of_socket(socket).filter(|_| socket.is_connection())?;
-    let listed_at_other_end = socket.counterpart.map(|other| &model[other]).is_some_and(|other| {
-        model.job_of_socket(other).is_some()
-            && (other.dialled.is_none(), other.key) < (socket.dialled.is_none(), socket.key)
-    });
-    (!listed_at_other_end).then_some(ConnectionRow {
-        job: model[job].name.clone(),
-        protocol: socket.protocol.to_string(),
-        time: socket.opened.seconds(),
-        host: model[socket.host].name.clone(),
-        pid: model[socket.owner?].facts.pid,
-        local: socket.local.to_string(),
-        remote: socket.target().or(socket.remote)?.to_string(),
-        bytes_sent: socket.bytes.written,
-        bytes_received: socket.bytes.arrived,
-    })
 }
 
 fn stragglers(model: &Model, job: JobRef) -> String {
@@ -187,58 +239,4 @@ fn stragglers(model: &Model, job: JobRef) -> String {
     } else {
         format!(": {} did not connect to all peers", words::ranks(ranks.into_keys()))
     }
-}
-
-fn remarks(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
-    let mut remarks = Vec::new();
-    if model.lost_events > 0 {
-        remarks.push(format!("{} could not be recorded", words::count(model.lost_events, "event")));
-    }
-    if model.cut_off {
-        remarks.push("a capture ends early: its recorder is still running or was killed, or the file is damaged".into());
-    }
-    if verdict == Verdict::Faults {
-        return remarks;
-    }
-    let handed_off = model
-        .processes
-        .iter()
-        .find(|process| process.launch.is_some() && hands_off(&process.facts.name));
-    remarks.extend(
-        handed_off
-            .filter(|_| training.is_empty())
-            .map(|process| hand_off_advice(&process.facts.name)),
-    );
-    for job in training {
-        let seen = model.current_ranks(*job);
-        let world_size = seen
-            .values()
-            .filter_map(|process| model[*process].member.as_ref()?.world_size)
-            .max()
-            .unwrap_or(0);
-        if seen.len() < world_size as usize {
-            remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
-        }
-        if verdict == Verdict::Clean && !model.succeeded(*job) {
-            remarks.push(format!(
-                "{} did not end well, but its TCP start-up did. Sockets cannot show RDMA, GPU peer access or shared memory: \
-                 look at the job's own log, then try NCCL_DEBUG=INFO",
-                model[*job].name
-            ));
-        }
-    }
-    remarks
-}
-
-/// What to do about a program that starts the job out of the recorder's sight.
-pub fn hand_off_advice(program: &str) -> String {
-    let example = match program {
-        "srun" | "sbatch" => "srun ranksnoop run --dir DIR -- COMMAND".into(),
-        "ssh" | "pdsh" => format!("{program} HOST ranksnoop run -- COMMAND"),
-        "kubectl" => "ranksnoop run -- COMMAND, as the command of a privileged container".into(),
-        _ => format!("{program} run --privileged IMAGE ranksnoop run -- COMMAND"),
-    };
-    format!(
-        "what {program} starts is not a child of this command and is not traced. Put ranksnoop inside it: {example}"
-    )
 }

@@ -2,35 +2,63 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::RankRow;
 use super::section::Section;
+use super::{RankRow, Report};
 use crate::model::Stage;
 use crate::rules::words;
 
-pub fn of(ranks: &[RankRow]) -> Option<Section> {
-    let mut groups: BTreeMap<_, Vec<&RankRow>> = BTreeMap::new();
-    for row in ranks {
-        groups.entry((&row.job, row.reached, row.stage)).or_default().push(row);
-    }
-    let several_jobs = ranks.iter().any(|row| row.job != ranks[0].job);
+/// A crash can leave every rank in another state, and this is to be read at a glance.
+const MOST_LINES: usize = 12;
+
+pub fn of(report: &Report) -> Option<Section> {
+    let several_jobs = report.has_several_jobs();
+    let of_job = |job: &str| if several_jobs { format!(" of {job}") } else { String::new() };
+    let (mut groups, mut absent) =
+        (BTreeMap::<_, Vec<&RankRow>>::new(), BTreeMap::<_, Vec<_>>::new());
+    report.ranks.iter().for_each(|row| {
+        groups.entry((&row.job, row.reached, row.stage, row.captured)).or_default().push(row)
+    });
+    report.absent_ranks.iter().for_each(|row| absent.entry(&row.job).or_default().push(row.rank));
     let mut groups: Vec<_> = groups.into_values().collect();
     groups.sort_by_key(Vec::len);
+
     let line = |rows: &Vec<&RankRow>| {
-        let hosts: BTreeSet<_> = rows.iter().map(|row| row.host.clone()).collect();
-        let job = if several_jobs { format!(" of {}", rows[0].job) } else { String::new() };
-        let pid = if rows.len() == 1 { format!(" (pid {})", rows[0].pid) } else { String::new() };
+        let mut seen = BTreeSet::new();
+        let hosts = rows.iter().filter(|row| seen.insert(&row.host)).map(|row| row.host.clone());
+        let pid = rows[0]
+            .pid
+            .filter(|_| rows.len() == 1)
+            .map_or(String::new(), |pid| format!(" (pid {pid})"));
         let progress = match (rows[0].stage, describe(rows[0].reached)) {
             (Stage::Exited, reached) => format!("{reached}, then {}", describe(Stage::Exited)),
+            (_, reached) if !rows[0].captured => format!("{reached}, as other hosts saw"),
             (stage, _) => describe(stage).into(),
         };
         format!(
-            "{}{job} on {}{pid}: {progress}",
+            "{}{} on {}{pid}: {progress}",
             words::ranks(rows.iter().map(|row| row.rank)),
+            of_job(&rows[0].job),
             words::list(hosts)
         )
     };
-    (!groups.is_empty())
-        .then(|| Section { before: groups.iter().map(line).collect(), ..Section::new("Roll call") })
+    let unheard = absent
+        .into_iter()
+        .map(|(job, ranks)| format!("{}{}: not heard from", words::ranks(ranks), of_job(job)));
+    let mut before: Vec<_> = unheard.chain(groups.iter().map(line)).collect();
+    if before.len() > MOST_LINES {
+        let more = before.drain(MOST_LINES - 1..).count();
+        before.push(format!("and {more} more groups, which --format json lists"));
+    }
+    let times = report
+        .startups
+        .iter()
+        .take(MOST_LINES)
+        .map(|startup| format!("time{}: {}", of_job(&startup.job), startup.describe()));
+    (!before.is_empty()).then(|| Section {
+        before,
+        after: times.collect(),
+        ..Section::new("Roll call")
+    })
 }
 
 fn describe(stage: Stage) -> &'static str {

@@ -7,8 +7,16 @@ use crate::rules::{Confidence, Finding, Severity};
 
 pub fn report(report: &Report) -> String {
     let several_hosts = report.hosts.len() > 1;
-    let mut text: String = super::roll_call::of(&report.ranks).iter().map(section).collect();
-    text.extend(report.findings.iter().map(|one| finding(one, several_hosts) + "\n"));
+    let mut text: String = report.sections().iter().map(section).collect();
+    let several_jobs = report.has_several_jobs();
+    for one in &report.findings {
+        let job = if several_jobs {
+            format!("  {BOLD}job:    {BOLD:#} {}\n", inert(&one.job))
+        } else {
+            String::new()
+        };
+        text += &format!("{}{job}\n", finding(one, several_hosts));
+    }
     let style = match report.verdict {
         Verdict::Clean => GREEN,
         Verdict::Faults => RED,

@@ -4,15 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::patience::{FATAL, RECOVERY};
 use super::words::{self, count};
 use super::{Confidence, Evidence, Finding, Severity};
 use crate::capture::{Direction, Errno, Status, TcpState};
 use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Protocol, Refusal, Socket};
 
-/// Time to fall back on another port or to become a client, before a failure counts.
-const RECOVERY: Duration = Duration::from_secs(3);
-/// A process that was already training and dies later than this died of something else.
-const FATAL: Duration = Duration::from_secs(10);
 /// Calls are timed as they return, so two racing ones may be recorded in either order.
 const JITTER: Duration = Duration::from_millis(5);
 
@@ -97,8 +94,6 @@ struct Background {
     /// Each process with its descendants.
     families: HashMap<ProcessRef, Vec<ProcessRef>>,
     dialled_in_vain: HashSet<(JobRef, u16)>,
-    started_up: HashSet<JobRef>,
-    succeeded: HashSet<JobRef>,
 }
 
 impl Background {
@@ -115,12 +110,7 @@ impl Background {
                 .filter_map(|socket| Some((model.job_of_socket(socket)?, socket.target()?.port())))
                 .collect()
         };
-        Self {
-            families,
-            dialled_in_vain: &dials(false) - &dials(true),
-            started_up: model.job_refs().filter(|job| model.started_up(*job)).collect(),
-            succeeded: model.job_refs().filter(|job| model.succeeded(*job)).collect(),
-        }
+        Self { families, dialled_in_vain: &dials(false) - &dials(true) }
     }
 }
 
@@ -151,7 +141,7 @@ fn severity(
     }
     let needed =
         background.dialled_in_vain.contains(&(job, port)) || process.is_told_to_meet_at(port);
-    let (launch, started_up) = (&model[process.launch?], background.started_up.contains(&job));
+    let (launch, started_up) = (&model[process.launch?], model.started_up(job));
     let was_training = process
         .member
         .as_ref()
@@ -162,7 +152,7 @@ fn severity(
     let fatal =
         match process.exit.filter(|(at, _)| launch.timed_out.is_none_or(|stopped| *at < stopped)) {
             Some((_, status)) if status.succeeded() => needed && !started_up,
-            Some(_) if background.succeeded.contains(&job) => false,
+            Some(_) if model.succeeded(job) => false,
             Some((at, _)) if process.member.is_some() || needed => {
                 !was_training || at.since(last) < FATAL
             }
@@ -309,14 +299,8 @@ impl Conflict<'_> {
         {
             finding.evidence.push(Evidence::by_owner(model, left, holder, status));
         }
-        finding.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
-        finding.hosts = [self.socket]
-            .iter()
-            .chain(&self.others)
-            .map(|socket| model[socket.host].name.clone())
-            .collect();
-        finding.hosts.sort();
-        finding.hosts.dedup();
+        finding.sort_evidence();
+        finding.blame(model, [self.socket].iter().chain(&self.others).map(|socket| socket.host));
         if !self.others.is_empty() {
             let others = self.others.iter().map(|socket| words::briefly(model, socket.owner));
             finding

@@ -1,11 +1,14 @@
 //! What a rule says: what happened, the evidence, and help that can be pasted.
 
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::capture::Pid;
 use crate::model::{Advert, HostRef, JobRef, Model, Moment, ProcessRef, Socket};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Severity {
     Error,
@@ -14,7 +17,7 @@ pub enum Severity {
     Note,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Confidence {
     Proven,
@@ -27,7 +30,7 @@ impl Confidence {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Finding {
     /// Filled in from the rule's table.
     pub code: &'static str,
@@ -77,6 +80,39 @@ impl Finding {
         }
     }
 
+    /// Adds to the evidence what the socket's owner did.
+    pub fn cite(
+        &mut self,
+        model: &Model,
+        at: Moment,
+        socket: &Socket,
+        deed: impl std::fmt::Display,
+    ) {
+        self.evidence.push(Evidence::by_owner(model, at, socket, deed));
+    }
+
+    /// Adds to the evidence what a process did.
+    pub fn cite_process(
+        &mut self,
+        model: &Model,
+        at: Moment,
+        process: ProcessRef,
+        deed: impl std::fmt::Display,
+    ) {
+        let text = format!("{} {deed}", super::words::who(model, Some(process)));
+        self.evidence.push(Evidence::new(model, at, model[process].host, Some(process), text));
+    }
+
+    pub fn sort_evidence(&mut self) {
+        self.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
+    }
+
+    /// Says where the fix belongs.
+    pub fn blame(&mut self, model: &Model, hosts: impl IntoIterator<Item = HostRef>) {
+        let names: BTreeSet<_> = hosts.into_iter().map(|host| model[host].name.clone()).collect();
+        self.hosts = names.into_iter().collect();
+    }
+
     pub fn is_fault(&self) -> bool {
         self.severity != Severity::Note
     }
@@ -87,7 +123,7 @@ impl Finding {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Evidence {
     /// Seconds since the first launch; negative for what came before it.
     pub time: f64,

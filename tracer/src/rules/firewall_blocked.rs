@@ -1,9 +1,10 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
-use super::{Confidence, Evidence, Finding, Severity, words};
-use crate::capture::{Action, FirewallRule};
-use crate::model::{HostRef, Model, Place, Socket};
+use super::dials::{self, Attempt};
+use super::{Confidence, Finding, Severity, by_job, words};
+use crate::capture::Errno;
+use crate::model::{Model, Place};
 
 rule! {
     /// A firewall lets some of the job's connections to a host through, and not the rest.
@@ -15,131 +16,86 @@ rule! {
     /// from a host that answers pings.
     ///
     /// **How it is found.** A connection to an address that the job was given gets no answer for 5 s,
-    /// or is rejected, while another connection with the same address works: so the host is up. A
-    /// blocked master port counts only if the master's capture shows a listener and a rule. It is
+    /// or is rejected, while another connection with the same address works: so the host is up.
+    /// Without such a connection it takes the far host's capture, with a listener and a rule. It is
     /// `proven` when the listener was seen and a host at either end has a rule that drops or rejects.
-    /// The rules named are candidates; they are not evaluated.
+    /// The rule named is the first whose protocol, ports, addresses and states fit; an earlier rule
+    /// that accepts is not looked at.
     ///
     /// **Fix.** Allow TCP between the job's hosts on the whole ephemeral range and the master's port.
     "firewall-blocked"
 }
 
-/// By then the SYN has been sent at least three times.
-const UNANSWERED: Duration = Duration::from_secs(5);
+/// A host that has gone down gives EHOSTUNREACH too, but only after three seconds of ARP.
+const PROMPT: Duration = Duration::from_secs(2);
 
 fn check(model: &Model) -> Vec<Finding> {
-    let of_jobs = || model.sockets.iter().filter(|socket| model.job_of_socket(socket).is_some());
-    let reached: HashSet<_> = of_jobs()
-        .filter(|socket| socket.established.is_some())
-        .filter_map(|socket| Some((socket.host, socket.target()?)))
-        .collect();
     let advertised: HashSet<_> = model.adverts.iter().map(|advert| advert.address).collect();
-    let mut findings = BTreeMap::new();
-    for dial in of_jobs().filter(|socket| socket.established.is_none()) {
-        if let Some((target, owner)) = dial.target().zip(dial.owner)
-            && (advertised.contains(&target) || model[owner].meets_at(target.port()))
-            && !model[dial.host].has(target.ip())
-            && !reached.contains(&(dial.host, target))
-            && !model[owner].succeeded()
-            && !findings.contains_key(&model.job_of(owner))
-            && let Some(finding) = finding(model, dial)
-        {
-            findings.insert(model.job_of(owner), finding);
-        }
-    }
-    findings.into_values().collect()
-}
-
-fn blocking_rules<'a>(model: &'a Model, host: HostRef, hook: &str) -> Vec<&'a FirewallRule> {
-    // A chain of its own, with no hook, may be reached from any.
-    let blocks = |rule: &&FirewallRule| {
-        matches!(rule.action, Action::Drop | Action::Reject)
-            && rule.hook.as_deref().is_none_or(|own| own == hook)
+    let is_the_jobs = |one: &Attempt| {
+        let owner = &model[one.owner];
+        let to_peer = owner.undecoded
+            && owner.member.is_some()
+            && model[one.socket.host].is_ephemeral(one.target.port());
+        advertised.contains(&one.target)
+            || owner.meets_at(one.target.port())
+            || one.listener.is_some()
+            || to_peer
     };
-    let mut rules: Vec<_> = model[host].firewall().filter(blocks).collect();
-    rules.sort_by_key(|rule| rule.hook.is_none());
-    rules
+    let attempts = dials::in_vain(model)
+        .into_iter()
+        .filter(|one| is_the_jobs(one) && !model[one.socket.host].has(one.target.ip()));
+    let first =
+        |(_, attempts): (_, Vec<Attempt>)| attempts.iter().find_map(|one| finding(model, one));
+    by_job(attempts.map(|one| (one.job, one))).filter_map(first).collect()
 }
 
-fn finding(model: &Model, dial: &Socket) -> Option<Finding> {
-    let (target, job, dialled) = (dial.target()?, model.job_of_socket(dial)?, dial.dialled?);
-    let far = model.place_of(target.ip(), dial.host);
+fn finding(model: &Model, attempt: &Attempt) -> Option<Finding> {
+    let &Attempt { socket: dial, job, target, dialled, listener, working, .. } = attempt;
+    let far = listener
+        .map_or(model.place_of(target.ip(), dial.host), |listener| Place::Host(listener.host));
     let far_host = if let Place::Host(host) = far { Some(host) } else { None };
-    let listener = far_host.and_then(|host| {
-        model.listeners_at(host, target).find(|listener| {
-            listener.opened <= dialled && listener.closed.is_none_or(|closed| closed > dialled)
-        })
-    });
-    let waited = dial.closed.unwrap_or(model[dial.host].watched_until).since(dialled);
-    let outcome = match dial.dial_error().map(|(_, errno)| errno) {
-        // A host that has gone down gives this error too, after three seconds of ARP.
-        Some(errno) if errno.0 == libc::EHOSTUNREACH && waited < Duration::from_secs(2) => {
-            format!("was rejected with {errno}")
-        }
-        Some(errno) if errno.0 == libc::ECONNREFUSED && listener.is_some() => {
-            format!("was rejected with {errno}")
-        }
-        Some(errno) if errno.0 != libc::ETIMEDOUT => return None,
-        _ if waited >= UNANSWERED => format!("got no answer for {}", words::duration(waited)),
-        _ => return None,
+    let inbound = far_host.map_or(Vec::new(), |host| attempt.blocking_rules(model, host, "input"));
+    let outbound = attempt.blocking_rules(model, dial.host, "output");
+    let like_a_filter = match attempt.errno {
+        Some(Errno::REFUSED) => listener.is_some() && !(inbound.is_empty() && outbound.is_empty()),
+        Some(errno) => errno.0 == libc::EHOSTUNREACH && attempt.waited < PROMPT,
+        None => true,
     };
     // A full accept queue drops SYNs too.
-    let backed_up = |host| {
-        model
-            .on_port(host, target.port())
-            .any(|socket| socket.is_inbound() && socket.accepted.is_none())
-    };
-    let with_same_address = |socket: &&Socket| {
-        socket.is_connection()
-            && socket.remote.is_some_and(|remote| remote.ip() == target.ip())
-            && socket.error.is_none()
-    };
-    let working = model[job]
-        .processes
-        .iter()
-        .filter(|process| model[**process].host == dial.host)
-        .flat_map(|process| model.sockets_of(*process))
-        .find(with_same_address);
-    let inbound = far_host.map_or(Vec::new(), |host| blocking_rules(model, host, "input"));
-    let outbound = blocking_rules(model, dial.host, "output");
-    let refused = dial.dial_error().is_some_and(|(_, errno)| errno.0 == libc::ECONNREFUSED);
-    let master_blocked =
-        listener.is_some() && !inbound.is_empty() && model[dial.owner?].meets_at(target.port());
-    if far_host.is_some_and(|host| listener.is_none() || backed_up(host))
-        || working.is_none() && !master_blocked
-        || refused && inbound.is_empty()
+    let backed_up = listener
+        .and_then(|listener| listener.queue)
+        .is_some_and(|queue| queue.most_waiting >= queue.limit);
+    // A host without a capture at that time cannot show its listener.
+    let unheard =
+        listener.is_none() && far_host.is_some_and(|host| model[host].watched_until > dialled);
+    if !like_a_filter
+        || backed_up
+        || unheard
+        || working.is_none() && !attempt.is_filtered_there(model)
     {
         return None;
     }
+
     let (near_name, far_name) = (model[dial.host].name.clone(), words::place(model, far));
     let summary = format!(
         "{near_name} cannot connect to port {} on {far_name}, although that host is up",
         target.port()
     );
     let mut finding = Finding::new(model, job, dialled, Severity::Error, summary);
-    finding.evidence.extend(working.and_then(|socket| {
-        Some(Evidence::by_owner(
+    if let Some((socket, remote)) = working.and_then(|socket| Some((socket, socket.remote?))) {
+        finding.cite(
             model,
             socket.opened,
             socket,
-            format!("had a working connection with {}", socket.remote?),
-        ))
-    }));
-    finding.evidence.extend(listener.map(|socket| {
-        Evidence::by_owner(
-            model,
-            socket.opened,
-            socket,
-            format!("was listening on {}", socket.local),
-        )
-    }));
-    finding.evidence.push(Evidence::by_owner(
-        model,
-        dialled,
-        dial,
-        format!("dialled {target} and {outcome}"),
-    ));
-    finding.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
+            format!("had a working connection with {remote}"),
+        );
+    }
+    if let Some(socket) = listener {
+        finding.cite(model, socket.opened, socket, format!("was listening on {}", socket.local));
+    }
+    finding.cite(model, dialled, dial, attempt);
+    finding.sort_evidence();
+
     let sides = [(&far_name, &inbound), (&near_name, &outbound)]
         .into_iter()
         .filter(|(_, rules)| !rules.is_empty());

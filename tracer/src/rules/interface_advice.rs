@@ -15,17 +15,27 @@ pub struct Patient {
 
 /// The job's first connection between `host` and another host.
 pub fn working_connection(model: &Model, job: JobRef, host: HostRef) -> Option<&Socket> {
-    let sockets = model[job]
-        .processes
-        .iter()
-        .filter(|process| model[**process].host == host)
-        .flat_map(|process| model.sockets_of(*process));
+    let sockets = model.sockets_of_job(job).filter(|socket| socket.host == host);
     let leaves_host = |socket: &&Socket| {
         socket.is_connection()
             && !socket.local.ip().is_loopback()
             && model.far_place(socket) != Some(Place::Host(host))
     };
     sockets.filter(leaves_host).min_by_key(|socket| (!socket.protocol.is_training(), socket.opened))
+}
+
+/// Whether an interface setting allows an interface. In NCCL's syntax, of which Gloo's is a part,
+/// names are prefixes unless `=` comes first, and `^` excludes.
+pub fn selects(setting: &str, interface: &str) -> bool {
+    let names = setting.trim_start_matches('^');
+    let matches = |name: &str| {
+        if names.starts_with('=') {
+            name == interface
+        } else {
+            !name.is_empty() && interface.starts_with(name)
+        }
+    };
+    names.trim_start_matches('=').split(',').any(matches) != setting.starts_with('^')
 }
 
 /// The interface for `host`, and the reason to believe in it.
@@ -44,7 +54,7 @@ fn choose(model: &Model, job: JobRef, key: HostRef) -> Option<(&Interface, Strin
             ),
         ));
     }
-    let named = |name: &str| host.interfaces().iter().find(|interface| interface.name == name);
+    let named = |name: &str| host.interface(name);
     let others = model
         .host_refs()
         .filter(|other| *other != key)

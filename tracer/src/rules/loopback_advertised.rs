@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::interface_advice::{self, Patient};
 use super::words::{self, count};
-use super::{Confidence, Evidence, Finding, Severity, loopback_cause};
+use super::{Confidence, Evidence, Finding, Severity, loopback_cause, loopback_listeners};
 use crate::capture::{Direction, Errno, Message};
 use crate::model::{Advert, HostRef, JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
 
@@ -24,7 +24,8 @@ rule! {
     /// Where those cannot be decoded, a refused connection to loopback is matched with a listener
     /// on the same port of another host. Loopback within one host is fine. Of two Gloo ranks the
     /// one with the greater address dials, so a loopback rank that only dials out does no harm and
-    /// gets a note.
+    /// gets a note. After a late `attach` it is `likely`: a rank listens on loopback alone and lacks
+    /// its peers, in a job that has other hosts.
     ///
     /// **Fix.** On the host that published it, set `GLOO_SOCKET_IFNAME` or `NCCL_SOCKET_IFNAME` to
     /// the interface that reaches the other hosts. Gloo takes plain names only, not `^lo`.
@@ -49,6 +50,8 @@ struct Case<'a> {
     victims: Vec<&'a Socket>,
     /// How sure it is that it stops the job. `None` if it does not.
     harm: Option<Confidence>,
+    /// For a snapshot: why its peers must be elsewhere.
+    grounds: Option<String>,
 }
 
 fn check(model: &Model) -> Vec<Finding> {
@@ -82,6 +85,25 @@ fn check(model: &Model) -> Vec<Finding> {
             })
         {
             cases.entry((job, library)).or_default().push(case);
+        }
+    }
+    for loopback_listeners::Waiter { job, library, listener, grounds } in
+        loopback_listeners::waiters(model)
+    {
+        if !cases.iter().any(|((known, _), cases)| {
+            *known == job && cases.iter().any(|case| case.grounds.is_none())
+        }) {
+            cases.entry((job, Some(library))).or_default().push(Case {
+                address: listener.local,
+                at: listener.opened,
+                origin: Some(Place::Host(listener.host)),
+                publisher: listener.owner,
+                advert: None,
+                seen_at: listener.host,
+                victims: Vec::new(),
+                harm: Some(Confidence::Likely),
+                grounds: Some(grounds),
+            });
         }
     }
     cases
@@ -132,6 +154,7 @@ fn from_advert<'a>(model: &'a Model, advert: &'a Advert, group: &[&Advert]) -> O
         seen_at,
         victims,
         harm,
+        grounds: None,
     })
 }
 
@@ -174,6 +197,12 @@ fn from_refusal<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Librar
             .any(|(_, message)| matches!(message, Message::NcclCheckIn { world_size: 2.., .. }))
             && listener.owner.is_some_and(|owner| !model[owner].is_connected())
     };
+    let waits_undecoded = |listener: &Socket| {
+        listener
+            .owner
+            .map(|owner| &model[owner])
+            .is_some_and(|owner| owner.undecoded && owner.member.is_some() && !owner.is_connected())
+    };
     // An NCCL rank opens two listeners and at once dials the root.
     let just_opened = |socket: &&Socket| {
         socket.listens_like_nccl() && socket.opened <= at && at.since(socket.opened) < DIAL_TIME
@@ -183,19 +212,26 @@ fn from_refusal<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Librar
     let meant = |listener: &&Socket| {
         // Ports coincide often enough in a cluster, so something more must tie the two together.
         let related = model.job_of_socket(listener) == model.job_of(owner)
-            || own.len() >= 2 && awaits_check_ins(listener);
+            || own.len() >= 2 && awaits_check_ins(listener)
+            || waits_undecoded(listener) && model[owner].nccl().is_some();
         let open = listener.opened <= at + CLOCK_SLACK
             && listener.closed.is_none_or(|closed| closed + CLOCK_SLACK >= at);
         related
             && open
             && listener.local == address
             && model.job_of_socket(listener).is_some()
-            && (listener.any_port || awaits_check_ins(listener))
+            && (listener.any_port || awaits_check_ins(listener) || waits_undecoded(listener))
     };
     let listener = model.host_refs().flat_map(|host| model.listeners_at(host, address)).find(meant);
     let (library, harm) = match listener {
         Some(listener) => (
-            listener.listens_like_nccl().then_some(Library::Nccl),
+            (listener.listens_like_nccl()
+                || listener.owner.is_some_and(|owner| {
+                    model[owner].undecoded
+                        && model[owner].nccl().is_some()
+                        && !model[owner].has_gloo_thread()
+                }))
+            .then_some(Library::Nccl),
             Confidence::proven_if(listener.any_port && !model[dial.host].gaps),
         ),
         None if checking_in
@@ -222,6 +258,7 @@ fn from_refusal<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Librar
             seen_at: dial.host,
             victims,
             harm: Some(harm),
+            grounds: None,
         },
     ))
 }
@@ -304,7 +341,10 @@ fn finding(
             "add the capture of {}, which shows why it chose that address",
             first.host_name(model)
         ));
-    } else if finding.confidence == Confidence::Likely && first.victims.is_empty() {
+    } else if finding.confidence == Confidence::Likely
+        && first.victims.is_empty()
+        && first.grounds.is_none()
+    {
         finding.to_confirm =
             Some("add the captures of the other hosts, which show the refused connections".into());
     }
@@ -333,6 +373,13 @@ fn evidence(model: &Model, case: &Case, of_library: &str) -> Vec<Evidence> {
             lines.push(Evidence::by_owner(model, case.at, &model[advert.seen_on], deed));
         }
         (None, None) => {}
+    }
+    if let Some((grounds, process)) = case.grounds.as_ref().zip(case.publisher) {
+        let text = format!(
+            "{} is not connected to its peers, and {grounds}",
+            words::briefly(model, Some(process))
+        );
+        lines.push(Evidence::new(model, case.at, case.seen_at, Some(process), text));
     }
     let mut by_process: BTreeMap<_, Vec<&Socket>> = BTreeMap::new();
     case.victims.iter().for_each(|dial| by_process.entry(dial.owner).or_default().push(dial));

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::interface_advice::selects;
 use crate::capture::HostsLine;
 use crate::model::{Host, Library, Model, Process};
 
@@ -32,7 +33,7 @@ pub fn of(
         }
     }
     let setting = match (process.setting(variable), &process.facts.environment) {
-        (Some(value), _) if allows_loopback(value) => return is_set(variable, value),
+        (Some(value), _) if selects(value, "lo") => return is_set(variable, value),
         (Some(value), _) => {
             format!("{variable} was {value} at launch, so the program has changed it since")
         }
@@ -58,12 +59,6 @@ pub fn of(
         ),
         (None, None) => return None,
     })
-}
-
-/// In NCCL's syntax, of which Gloo's is a part: prefixes, `=` for whole names, `^` to exclude.
-fn allows_loopback(interfaces: &str) -> bool {
-    let names_it = interfaces.trim_start_matches(['^', '=']).split(',').any(|name| name == "lo");
-    names_it != interfaces.starts_with('^')
 }
 
 fn hosts_line<'a>(host: &'a Host, name: &str, ip: IpAddr) -> Option<&'a HostsLine> {

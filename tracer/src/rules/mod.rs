@@ -10,24 +10,44 @@ macro_rules! rule {
     };
 }
 
+mod accept_queue_overflow;
+mod address_family_mismatch;
 mod bind_conflict;
+mod bond_imbalance;
+mod connection_cut;
 mod connection_intercepted;
+mod descriptor_limit;
+mod dials;
+mod dns_stall;
 mod early_message_lost;
 mod finding;
 mod firewall_blocked;
+mod firewall_match;
 mod interface_advice;
 mod loopback_advertised;
 mod loopback_cause;
+mod loopback_listeners;
+mod mtu_black_hole;
+mod name_unresolved;
+mod network_bound;
 mod no_listener;
 mod patience;
 mod peer_died;
 mod port_in_use;
 mod port_race;
 mod port_shared;
+mod ports_exhausted;
+mod proxy_variable;
 mod rank_mismatch;
 mod rank_missing;
+mod rdma_fallback;
 pub mod relay;
+mod stalls;
+mod stray_connection;
+mod unreachable_address;
+mod version_skew;
 pub mod words;
+mod wrong_egress;
 mod wrong_server;
 
 use std::collections::BTreeMap;
@@ -45,24 +65,52 @@ pub struct Rule {
 const CAUSES: &[Rule] = &[
     early_message_lost::RULE,
     connection_intercepted::RULE,
+    stray_connection::RULE,
+    proxy_variable::RULE,
+    firewall_blocked::RULE,
+    connection_cut::RULE,
+    mtu_black_hole::RULE,
     loopback_advertised::RULE,
+    unreachable_address::RULE,
+    address_family_mismatch::RULE,
+    name_unresolved::RULE,
+    dns_stall::RULE,
     port_in_use::RULE,
     port_race::RULE,
     port_shared::RULE,
+    descriptor_limit::RULE,
+    ports_exhausted::RULE,
+    version_skew::RULE,
+    network_bound::RULE,
+    rdma_fallback::RULE,
+    bond_imbalance::RULE,
+    wrong_egress::RULE,
 ];
 
+/// The errors that may lie behind a symptom.
+enum Behind {
+    Any,
+    Only(&'static [&'static str]),
+}
+
 /// Faults that another may lie behind. Each is reported only of a job that nothing above it explains.
-const SYMPTOMS: &[Rule] = &[
-    firewall_blocked::RULE,
-    wrong_server::RULE,
-    no_listener::RULE,
-    rank_mismatch::RULE,
-    rank_missing::RULE,
-    peer_died::RULE,
+const SYMPTOMS: &[(Rule, Behind)] = &[
+    (accept_queue_overflow::RULE, Behind::Only(&["descriptor-limit", "stray-connection"])),
+    (
+        wrong_server::RULE,
+        Behind::Only(&["port-in-use", "port-race", "port-shared", "early-message-lost"]),
+    ),
+    (no_listener::RULE, Behind::Any),
+    (
+        rank_mismatch::RULE,
+        Behind::Only(&["port-in-use", "port-shared", "version-skew", "wrong-server"]),
+    ),
+    (rank_missing::RULE, Behind::Any),
+    (peer_died::RULE, Behind::Any),
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Rule> {
-    CAUSES.iter().chain(SYMPTOMS)
+    CAUSES.iter().chain(SYMPTOMS.iter().map(|(rule, _)| rule))
 }
 
 impl Rule {
@@ -85,10 +133,16 @@ pub fn diagnose(model: &Model) -> Vec<Finding> {
         (rule.check)(model).into_iter().map(|finding| Finding { code: rule.code, ..finding })
     };
     let mut findings: Vec<_> = CAUSES.iter().flat_map(apply).collect();
-    for symptom in SYMPTOMS.iter().flat_map(apply) {
-        if !findings.iter().any(|earlier| explains(model, earlier, &symptom)) {
-            findings.push(symptom);
-        }
+    for (rule, behind) in SYMPTOMS {
+        let may_cause = |earlier: &&Finding| match behind {
+            Behind::Any => true,
+            Behind::Only(codes) => codes.contains(&earlier.code),
+        };
+        let explained = |symptom: &Finding| {
+            findings.iter().filter(may_cause).any(|earlier| explains(model, earlier, symptom))
+        };
+        let unexplained: Vec<_> = apply(rule).filter(|symptom| !explained(symptom)).collect();
+        findings.extend(unexplained);
     }
     findings.sort_by_key(|finding| (finding.severity, finding.at));
     for job in model.job_refs() {
@@ -102,13 +156,28 @@ pub fn diagnose(model: &Model) -> Vec<Finding> {
     findings
 }
 
-/// A fault can keep a job's launches from ever meeting, so one on any of its hosts counts too.
+/// A fault can keep a job's launches from ever meeting, so one on any of its hosts counts too,
+/// unless the two jobs were told different ports.
 fn explains(model: &Model, earlier: &Finding, symptom: &Finding) -> bool {
-    let mut launches = model.launches.iter().filter(|launch| model[launch.job].name == symptom.job);
-    earlier.severity == Severity::Error
-        && (earlier.job == symptom.job
-            || symptom.hosts.iter().any(|host| earlier.hosts.contains(host))
-            || launches.any(|launch| earlier.hosts.contains(&model[launch.host].name)))
+    let job = |finding: &Finding| model.job_refs().find(|job| model[*job].name == finding.job);
+    let Some((own, other)) =
+        job(symptom).zip(job(earlier)).filter(|_| earlier.severity == Severity::Error)
+    else {
+        return false;
+    };
+    let hosts = model[own].launches.iter().map(|launch| &model[model[*launch].host].name);
+    own == other
+        || model.meeting_port(own).zip(model.meeting_port(other)).is_none_or(|(a, b)| a == b)
+            && hosts.chain(&symptom.hosts).any(|host| earlier.hosts.contains(host))
+}
+
+/// Groups a rule's cases by job, since a thousand ranks with one fault are one finding.
+fn by_job<T>(
+    cases: impl IntoIterator<Item = (JobRef, T)>,
+) -> impl Iterator<Item = (JobRef, Vec<T>)> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    cases.into_iter().for_each(|(job, case)| groups.entry(job).or_default().push(case));
+    groups.into_iter()
 }
 
 /// The ranks that failed by themselves after the first cause.

@@ -23,12 +23,8 @@ rule! {
 }
 
 fn check(model: &Model) -> Vec<Finding> {
-    let served: HashSet<_> = model
-        .sockets
-        .iter()
-        .filter(|socket| socket.established.is_some() && model.job_of_socket(socket).is_some())
-        .filter_map(|socket| Some((socket.host, socket.target()?.port())))
-        .collect();
+    let served: HashSet<_> =
+        model.reached().into_iter().map(|(host, target)| (host, target.port())).collect();
     let mut by_port: BTreeMap<u16, Vec<&Socket>> = BTreeMap::new();
     for dial in model
         .sockets
@@ -106,6 +102,6 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
             "on {master}, give torchrun --rdzv-conf is_host=1 with the c10d backend, or --node-rank 0 with the static one"
         );
     }
-    finding.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
+    finding.sort_evidence();
     Some(finding)
 }

@@ -12,12 +12,26 @@ const LATE: Duration = Duration::from_secs(8);
 pub fn severity(model: &Model, waiter: ProcessRef, since: Moment) -> Option<Severity> {
     let process = &model[waiter];
     let timed_out = model[process.launch?].timed_out.is_some();
-    let until = process.exit.map_or(model[process.host].watched_until, |(at, _)| at);
-    let late = until.since(since) >= LATE;
+    let late = model.last_seen(waiter).since(since) >= LATE;
     match process.exit {
         _ if timed_out => Some(Severity::Error),
         // Somebody who stops a job at once has not shown that it would never have started.
         Some((_, status)) => (late || status.is_own_failure()).then_some(Severity::Error),
         None => late.then_some(Severity::Note),
+    }
+}
+
+/// Time to get over an error, by trying again or another way.
+pub const RECOVERY: Duration = Duration::from_secs(3);
+/// A process that dies later than this after an error died of something else.
+pub const FATAL: Duration = Duration::from_secs(10);
+
+/// Whether an error, which the process has not got over since, killed it or holds up its job.
+pub fn did_harm(model: &Model, key: ProcessRef, first: Moment, last: Moment) -> bool {
+    let Some(job) = model.job_of(key).filter(|job| !model.succeeded(*job)) else { return false };
+    match model[key].exit {
+        Some((at, status)) if status.is_own_failure() && at.since(last) < FATAL => true,
+        Some((_, status)) if status.succeeded() => false,
+        _ => !model.started_up(job) && model.last_seen(key).since(first) >= RECOVERY,
     }
 }

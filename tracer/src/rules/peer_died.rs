@@ -94,8 +94,8 @@ fn had_trouble(socket: &Socket, since: Moment, until: Moment) -> bool {
     let closed = socket
         .peer_closed
         .filter(|_| socket.protocol != Protocol::BOOTSTRAP && socket.left_first.is_none());
-    let stuck = socket.dialled.is_some() && socket.established.is_none() && socket.opened >= since;
-    let undelivered = socket.bytes.acked < socket.bytes.written
+    let stuck = socket.is_attempt() && socket.opened >= since;
+    let undelivered = socket.undelivered() > 0
         && socket.last_traffic.is_some_and(|moved| until.since(moved).as_secs() > 10);
     let moments = [closed, socket.reset_received, socket.error.map(|(at, _)| at)];
     stuck

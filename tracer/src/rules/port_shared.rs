@@ -131,7 +131,7 @@ fn finding(model: &Model, ours: &Socket, theirs: &Socket) -> Option<Finding> {
             .consequences
             .push(format!("{} went to the wrong job", count(crossed.len(), "connection")));
     }
-    finding.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
+    finding.sort_evidence();
     finding.hosts = vec![model[ours.host].name.clone()];
     let by_id = model[owner].port_in("NCCL_COMM_ID") == Some(address.port());
     finding.cause = by_id.then(|| {

@@ -1,7 +1,8 @@
 use std::collections::{BTreeMap, HashSet};
 
+use super::patience::RECOVERY;
 use super::{Evidence, Finding, Severity, words};
-use crate::model::{Advert, Gathering, Model};
+use crate::model::{Advert, Gathering, Library, Model};
 
 rule! {
     /// Two processes claim the same rank, or the ranks disagree about the world size.
@@ -19,14 +20,19 @@ rule! {
     "rank-mismatch"
 }
 
+const SAME_SIZE: &str = "give every rank the same world size: compare WORLD_SIZE, or torchrun's --nnodes and --nproc-per-node, on these hosts";
+
 fn check(model: &Model) -> Vec<Finding> {
     let mut reported = HashSet::new();
     let gatherings = model
         .unfinished_gatherings()
         .into_iter()
         .filter(|gathering| !model.succeeded(gathering.job));
-    let findings = gatherings
-        .filter_map(|gathering| sizes(model, &gathering).or_else(|| duplicates(model, &gathering)));
+    let findings = gatherings.filter_map(|gathering| {
+        sizes(model, &gathering)
+            .or_else(|| duplicates(model, &gathering))
+            .or_else(|| waiting_host(model, &gathering))
+    });
     findings.filter(|finding| reported.insert(finding.job.clone())).collect()
 }
 
@@ -43,8 +49,38 @@ fn sizes(model: &Model, gathering: &Gathering) -> Option<Finding> {
     };
     let summary = format!("the world size is {}", words::list(by_size.iter().map(claim)));
     let witnesses: Vec<_> = by_size.values().map(|adverts| adverts[0]).collect();
-    let fix = "give every rank the same world size: compare WORLD_SIZE, or torchrun's --nnodes and --nproc-per-node, on these hosts";
-    (by_size.len() > 1).then(|| finding(model, gathering, summary, &witnesses, fix))
+    (by_size.len() > 1).then(|| finding(model, gathering, summary, &witnesses, SAME_SIZE))
+}
+
+/// The store's host announces nothing while it waits for ranks that only it believes in.
+fn waiting_host(model: &Model, gathering: &Gathering) -> Option<Finding> {
+    let (key, witness) = (gathering.meeting_point?.owner?, *gathering.arrivals.last()?);
+    let host = model[key]
+        .member
+        .as_ref()
+        .filter(|member| member.joinings.is_empty() && gathering.library == Library::Gloo)?;
+    let (own, theirs) = (host.world_size?, witness.world_size?);
+    // All that the others count on are there, so it would have gone on by now.
+    let complete = gathering.arrivals.len() + 1 == theirs as usize
+        && model.last_seen(key).since(witness.at) >= RECOVERY;
+    // With a smaller number it could be a group within the job, except that none is made before the job's own.
+    let first_group = witness.group.ends_with("default_pg/0//cpu//0") && own > theirs;
+    if !(complete && first_group) {
+        return None;
+    }
+    let others = words::ranks(gathering.arrivals.iter().filter_map(|advert| advert.rank));
+    let summary = format!("the world size is {own} for rank {}, {theirs} for {others}", host.rank);
+    let mut finding = finding(model, gathering, summary, &[witness], SAME_SIZE);
+    finding.cite_process(
+        model,
+        model[key].started,
+        key,
+        format!("was started with WORLD_SIZE={own}, and hosts the store"),
+    );
+    finding.sort_evidence();
+    finding.hosts.insert(0, model[model[key].host].name.clone());
+    finding.hosts.dedup();
+    Some(finding)
 }
 
 fn duplicates(model: &Model, gathering: &Gathering) -> Option<Finding> {
@@ -76,7 +112,7 @@ fn finding(
     let mut finding = Finding::new(model, gathering.job, at, Severity::Error, summary);
     finding.evidence =
         witnesses.iter().take(4).map(|advert| Evidence::of_arrival(model, advert)).collect();
-    finding.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
+    finding.sort_evidence();
     finding.hosts = witnesses.iter().map(|advert| words::origin(model, advert)).collect();
     finding.hosts.sort();
     finding.hosts.dedup();

@@ -1,7 +1,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use super::{Confidence, Evidence, Finding, Severity, patience, words};
-use crate::capture::Rank;
+
 use crate::model::{Gathering, Library, Model, Socket, Stage};
 
 rule! {
@@ -21,9 +21,6 @@ rule! {
     "rank-missing"
 }
 
-/// Anything larger is a garbled message, not a job.
-const LARGEST_WORLD: u32 = 1 << 20;
-
 fn check(model: &Model) -> Vec<Finding> {
     let mut reported = HashSet::new();
     let findings = model
@@ -36,38 +33,11 @@ fn check(model: &Model) -> Vec<Finding> {
 fn finding(model: &Model, gathering: &Gathering) -> Option<Finding> {
     let (job, server, last) =
         (gathering.job, gathering.meeting_point?, *gathering.arrivals.last()?);
-    let (host, world_size, captured) =
-        (&model[server.host], last.world_size?, model.current_ranks(job));
-    let sizes = captured.values().filter_map(|process| model[*process].member.as_ref()?.world_size);
-    // A smaller group numbers its ranks differently from the job.
-    if host.gaps
-        || world_size > LARGEST_WORLD
-        || model.succeeded(job)
-        || sizes.max().is_some_and(|size| size > world_size)
-    {
-        return None;
-    }
-    let mut missing: BTreeSet<_> = (0..world_size).map(Rank).collect();
-    for advert in &gathering.arrivals {
-        missing.remove(&advert.rank?);
-    }
-    // Whoever hosts the store announces itself only once all the others are there.
-    if gathering.library == Library::Gloo {
-        let hosting = model[server.owner?].member.as_ref().map(|member| member.rank);
-        // With no RANK to tell, it is rank 0, unless it has children as torchrun's agent does.
-        let childless =
-            || model[job].processes.iter().all(|process| model[*process].parent != server.owner);
-        hosting.or_else(|| childless().then_some(Rank(0))).into_iter().for_each(|rank| {
-            missing.remove(&rank);
-        });
-    }
+    let (host, captured) = (&model[server.host], model.current_ranks(job));
+    let (world_size, missing) = gathering.absent(model)?;
     let started: Vec<_> = missing.iter().filter_map(|rank| captured.get(rank).copied()).collect();
     // One that came and went is `peer-died`.
-    if missing.is_empty()
-        || started
-            .iter()
-            .any(|process| model[*process].exit.is_some_and(|(_, status)| status.is_own_failure()))
-    {
+    if started.iter().any(|process| model[*process].failed()) {
         return None;
     }
     let severity = patience::severity(model, server.owner?, last.at)?;
@@ -128,6 +98,6 @@ fn finding(model: &Model, gathering: &Gathering) -> Option<Finding> {
         finding.to_confirm =
             Some(format!("add the capture of {from}: a proxy there may have lost the check-in"));
     }
-    finding.evidence.sort_by(|a, b| a.time.total_cmp(&b.time));
+    finding.sort_evidence();
     Some(finding)
 }

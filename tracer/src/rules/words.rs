@@ -69,6 +69,12 @@ pub fn origin(model: &Model, advert: &Advert) -> String {
 
 /// `rank 3`, or `ranks 0-2, 5`.
 pub fn ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
+    let ranges = ranges(ranks);
+    format!("{} {ranges}", if ranges.contains([',', '-']) { "ranks" } else { "rank" })
+}
+
+/// `0-2, 5`.
+pub fn ranges(ranks: impl IntoIterator<Item = Rank>) -> String {
     let mut numbers: Vec<u32> = ranks.into_iter().map(|rank| rank.0).collect();
     numbers.sort_unstable();
     numbers.dedup();
@@ -76,8 +82,7 @@ pub fn ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    let ranges = list(numbers.chunk_by(|a, b| b - a == 1).map(range));
-    format!("{} {ranges}", if numbers.len() == 1 { "rank" } else { "ranks" })
+    list(numbers.chunk_by(|a, b| b - a == 1).map(range))
 }
 
 /// The first few of `items` with commas, and how many more there are.
@@ -105,6 +110,28 @@ pub fn duration(duration: Duration) -> String {
         seconds @ 120..7200 => format!("{} min", seconds / 60),
         seconds => format!("{} h", seconds / 3600),
     }
+}
+
+/// In decimal units, as links are sold.
+pub fn rate(bits_a_second: f64) -> String {
+    scaled(bits_a_second, "bit/s")
+}
+
+pub fn size(bytes: u64) -> String {
+    scaled(bytes as f64, "B")
+}
+
+fn scaled(amount: f64, unit: &str) -> String {
+    let (scale, prefix) = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
+        .into_iter()
+        .find(|(scale, _)| amount >= *scale)
+        .unwrap_or((1.0, ""));
+    let decimals = usize::from(scale > 1.0 && amount / scale < 100.0);
+    format!("{:.decimals$} {prefix}{unit}", amount / scale)
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.*}%", usize::from(share > 0.0 && share < 0.1), share * 100.0)
 }
 
 pub fn firewall_rule(rule: &FirewallRule) -> String {

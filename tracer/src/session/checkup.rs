@@ -1,14 +1,13 @@
 //! Tries each thing that a recording needs, by the same code that a recording uses.
 
 use std::path::Path;
-use std::sync::mpsc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::privilege;
-use crate::record::recorder::{Reply, Request};
-use crate::record::{firewall, link, preflight};
-use crate::report::terminal;
+use super::remote::Remote;
+use crate::record::protocol::{Hooks, Setup};
+use crate::record::{firewall, preflight};
 
 pub enum Outcome {
     Good(String),
@@ -29,7 +28,7 @@ pub fn all(dir: &Path, verbose: bool) -> Vec<(&'static str, Outcome)> {
         match privilege::start_recorder() {
             Ok(recorder) => checks.extend([
                 ("privilege", Outcome::Good(through.into())),
-                ("eBPF", outcome(load(&recorder, verbose), "all programs load and attach".into())),
+                ("eBPF", outcome(load(recorder, verbose), "all programs load and attach".into())),
             ]),
             Err(error) => checks.push(("privilege", outcome(Err(error), String::new()))),
         }
@@ -56,18 +55,8 @@ pub fn all(dir: &Path, verbose: bool) -> Vec<(&'static str, Outcome)> {
     checks
 }
 
-fn load(recorder: &std::os::unix::net::UnixStream, verbose: bool) -> Result<()> {
-    let (deliver, replies) = mpsc::channel();
-    link::listen(recorder, move |reply| drop(deliver.send(reply)))?;
-    link::send(recorder, &[Request::Start { verbose }])?;
-    loop {
-        match replies.recv()? {
-            Some(Reply::Ready { .. }) => return Ok(()),
-            Some(Reply::Log(line)) => terminal::to_stderr(&terminal::debug(&line)),
-            Some(Reply::Refused(reason)) => bail!(reason),
-            _ => bail!("the recorder ended as it started"),
-        }
-    }
+fn load(recorder: std::os::unix::net::UnixStream, verbose: bool) -> Result<()> {
+    Remote::new(recorder)?.start(Setup::new(Hooks::Full, verbose)).map(drop)
 }
 
 /// Leaves no folder behind that was not there.

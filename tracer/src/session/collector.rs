@@ -2,26 +2,21 @@
 //!
 //! It writes the capture, diagnoses it while it grows, and ends when the last wrapper has left.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::capture::{Body, Capture, Change, Event, LaunchId, Pid, SocketId, Status, Writer};
-use crate::model::Model;
-use crate::record::recorder::{Reply, Request};
+use super::journal::{Journal, News};
+use super::remote::MOST_WAITING;
+use crate::capture::{Body, Event, LaunchId, Pid, Status};
+use crate::record::protocol::{Hooks, Reply, Request, Setup};
 use crate::record::{link, now};
 use crate::report::{Report, terminal, text};
-use crate::rules::{self, Severity};
-
-/// Diagnosis waits this many times its own duration between runs, to stay out of the job's way.
-const REST_FACTOR: u32 = 20;
-/// Some findings rest on nothing happening for a while. After this much quiet none is pending.
-const QUIET: Duration = Duration::from_secs(150);
 
 #[derive(Serialize, Deserialize)]
 pub enum ToCollector {
@@ -73,37 +68,28 @@ struct Collector {
     /// Who waits for each `Launched`, and for each `Synced`.
     joining: VecDeque<WrapperId>,
     syncing: VecDeque<(WrapperId, Purpose)>,
-    capture: Capture,
-    path: PathBuf,
-    /// `None` after a failed write. Diagnosis goes on from memory.
-    writer: Option<Writer>,
-    /// Where each socket's one sample is among the events. The file keeps them all.
-    samples: HashMap<SocketId, usize>,
-    /// Findings, each with the first launch of its job.
-    announced: HashSet<(String, LaunchId)>,
+    journal: Journal,
     /// The findings of the last full report, so that it is not printed twice.
     reported: Option<Vec<String>>,
-    last_change: Instant,
-    next_diagnosis: Instant,
 }
 
 pub fn serve(
     recorder: UnixStream,
     listener: UnixListener,
     dir: &Path,
+    max_bytes: u64,
     verbose: bool,
 ) -> Result<()> {
-    let (deliver, inputs) = mpsc::channel();
+    let (deliver, inputs) = mpsc::sync_channel(MOST_WAITING);
     let (first, _) = listener.accept()?;
     let from_recorder = deliver.clone();
     link::listen(&recorder, move |reply| drop(from_recorder.send(Input::Recorder(reply))))?;
-    let mut collector = match Collector::start(recorder, &inputs, &first, dir, verbose) {
+    let mut collector = match Collector::start(recorder, &inputs, &first, dir, max_bytes, verbose) {
         Ok(collector) => collector,
         Err(error) => return refuse(&first, &error),
     };
-    welcome(0, first, &deliver)?;
     std::thread::spawn(move || {
-        for (id, stream) in (1..).zip(listener.incoming().flatten()) {
+        for (id, stream) in [first].into_iter().chain(listener.incoming().flatten()).enumerate() {
             // A wrapper that cannot be served sees its socket close, and says so itself.
             let _ = welcome(id, stream, &deliver);
         }
@@ -122,7 +108,7 @@ fn refuse(wrapper: &UnixStream, error: &anyhow::Error) -> Result<()> {
     Ok(std::io::Read::read(&mut &*wrapper, &mut [0; 4096]).map(drop)?)
 }
 
-fn welcome(id: WrapperId, stream: UnixStream, deliver: &Sender<Input>) -> Result<()> {
+fn welcome(id: WrapperId, stream: UnixStream, deliver: &SyncSender<Input>) -> Result<()> {
     if link::peer(&stream)?.uid() == nix::unistd::geteuid().as_raw() {
         // A stopped wrapper must not stop the recording of the others.
         stream.set_write_timeout(Some(Duration::from_secs(1)))?;
@@ -139,9 +125,10 @@ impl Collector {
         inputs: &Receiver<Input>,
         first: &UnixStream,
         dir: &Path,
+        max_bytes: u64,
         verbose: bool,
     ) -> Result<Self> {
-        link::send(&recorder, &[Request::Start { verbose }])?;
+        link::send(&recorder, &[Request::Start(Setup::new(Hooks::Full, verbose))])?;
         let (header, host) = loop {
             match inputs.recv() {
                 Ok(Input::Recorder(Some(Reply::Ready { header, host }))) => break (header, host),
@@ -152,22 +139,13 @@ impl Collector {
                 _ => bail!("the recorder ended as it started. Run `ranksnoop -v doctor`"),
             }
         };
-        let writer = Writer::create(dir, &host, &header).with_context(|| {
-            format!("cannot write a capture in {}. Name another folder with --dir", dir.display())
-        })?;
         Ok(Self {
             recorder,
             wrappers: BTreeMap::new(),
             joining: VecDeque::new(),
             syncing: VecDeque::new(),
-            capture: Capture { header, events: Vec::new(), cut_off: false, damaged: false },
-            path: writer.path().into(),
-            writer: Some(writer),
-            samples: HashMap::new(),
-            announced: HashSet::new(),
+            journal: Journal::start(dir, host, header, max_bytes)?,
             reported: None,
-            last_change: Instant::now(),
-            next_diagnosis: Instant::now(),
         })
     }
 
@@ -180,10 +158,13 @@ impl Collector {
             Input::Wrapper(id, message) => self.obey(id, message),
             Input::Recorder(Some(Reply::Event(event))) => {
                 let tick = event.body == Body::Tick;
-                self.record(event);
+                self.journal.record(event);
                 if tick {
-                    self.flush();
-                    self.diagnose();
+                    self.flush(false);
+                }
+                if tick && self.syncing.is_empty() && self.reported.is_none() {
+                    let news = self.journal.news_if_due();
+                    self.announce(news);
                 }
             }
             Input::Recorder(Some(Reply::Launched(launch))) => {
@@ -194,14 +175,15 @@ impl Collector {
                 self.tell(
                     id,
                     launch.map_or_else(FromCollector::Refused, |_| {
-                        FromCollector::Joined(self.path.clone())
+                        FromCollector::Joined(self.journal.path.clone())
                     }),
                 );
             }
             Input::Recorder(Some(Reply::Synced)) => return self.synced(),
             Input::Recorder(Some(Reply::Log(line))) => self.say(terminal::debug(&line)),
+            Input::Recorder(Some(Reply::Warning(text))) => self.say(terminal::warning(&text)),
             Input::Recorder(_) => {
-                self.flush();
+                self.flush(true);
                 self.say(terminal::warning("the recorder has ended. The job goes on, untraced"));
                 return Ok(false);
             }
@@ -239,7 +221,7 @@ impl Collector {
                 )
             }
         };
-        body.into_iter().for_each(|body| self.record(Event { t: now(), body }));
+        body.into_iter().for_each(|body| self.journal.record(Event { t: now(), body }));
         // If the recorder is gone, its end of input is on the way.
         let _ = link::send(&self.recorder, &[request]);
     }
@@ -251,22 +233,23 @@ impl Collector {
 
         let last = leaving && self.wrappers.keys().all(|other| *other == id);
         if last {
-            self.record(Event { t: now(), body: Body::End });
+            self.journal.record(Event { t: now(), body: Body::End });
         }
-        self.flush();
+        self.flush(true);
         if report && (last || !leaving) {
-            let report = Report::of(std::slice::from_ref(&self.capture));
+            let report = Report::of(std::slice::from_ref(&self.journal.capture));
             let findings: Vec<_> =
                 report.findings.iter().map(|finding| finding.identity()).collect();
             // What follows a timeout is ranksnoop's own doing, and no news.
             if self.reported.is_none() || !leaving && self.reported.as_ref() != Some(&findings) {
-                let saved = terminal::notice(&format!("capture: {}", self.path.display()));
+                let saved = terminal::notice(&format!("capture: {}", self.journal.path.display()));
                 self.tell(id, FromCollector::Say(format!("\n{}{saved}", text::report(&report))));
                 self.reported = Some(findings);
             }
         } else if report {
             // Its job may be another than that of those who stay.
-            self.announce();
+            let news = self.journal.news();
+            self.announce(news);
         }
         self.tell(id, FromCollector::Done);
         if leaving {
@@ -275,71 +258,25 @@ impl Collector {
         Ok(!last)
     }
 
-    fn record(&mut self, event: Event) {
-        if let Some(writer) = &mut self.writer {
-            // It fails only for a value that JSON cannot hold, and events have none.
-            let _ = writer.push(&event);
-        }
-        if event.body != Body::Tick {
-            self.last_change = Instant::now();
-        } else if self.capture.events.last().is_some_and(|last| last.body == Body::Tick) {
-            self.capture.events.pop();
-        }
-        if let Body::Socket { socket, change: Change::Sample { .. } } = event.body {
-            let index = *self.samples.entry(socket).or_insert(self.capture.events.len());
-            if let Some(earlier) = self.capture.events.get_mut(index) {
-                *earlier = event;
-                return;
-            }
-        }
-        self.capture.events.push(event);
+    fn flush(&mut self, wait: bool) {
+        self.journal.flush(wait).into_iter().for_each(|warning| self.say(warning));
     }
 
-    fn flush(&mut self) {
-        if let Some(Err(error)) = self.writer.as_mut().map(Writer::flush) {
-            self.writer = None;
-            let path = self.path.display();
-            self.say(terminal::warning(&format!(
-                "cannot write {path}: {error}. The job and its diagnosis go on"
-            )));
-        }
-    }
-
-    fn diagnose(&mut self) {
-        let started = Instant::now();
-        let ending = !self.syncing.is_empty() || self.reported.is_some();
-        if !ending && started >= self.next_diagnosis && self.last_change.elapsed() < QUIET {
-            self.announce();
-            self.next_diagnosis = started + started.elapsed() * REST_FACTOR;
-        }
-    }
-
-    /// Tells each job's wrappers of the faults that have become known.
-    fn announce(&mut self) {
-        let model = Model::of(std::slice::from_ref(&self.capture));
-        for finding in
-            rules::diagnose(&model).iter().filter(|finding| finding.is_fault() || finding.passing)
-        {
-            let launches =
-                model.launches.iter().filter(|launch| model[launch.job].name == finding.job);
-            let launches: Vec<_> = launches.map(|launch| launch.id).collect();
-            if launches
-                .first()
-                .is_some_and(|first| self.announced.insert((finding.identity(), *first)))
-            {
-                let (text, error) = (
-                    text::finding(finding, model.hosts.len() > 1),
-                    finding.severity == Severity::Error,
+    /// Tells each job's wrappers.
+    fn announce(&self, news: Vec<News>) {
+        for News { text, is_error, launches } in news {
+            let of_job = self.wrappers.iter().filter(|(_, wrapper)| {
+                wrapper.launch.is_some_and(|launch| launches.contains(&launch))
+            });
+            for (index, (id, _)) in of_job.enumerate() {
+                self.tell(
+                    *id,
+                    FromCollector::Finding {
+                        text: text.clone(),
+                        error: is_error,
+                        print: index == 0,
+                    },
                 );
-                let of_job = self.wrappers.iter().filter(|(_, wrapper)| {
-                    wrapper.launch.is_some_and(|launch| launches.contains(&launch))
-                });
-                for (index, (id, _)) in of_job.enumerate() {
-                    self.tell(
-                        *id,
-                        FromCollector::Finding { text: text.clone(), error, print: index == 0 },
-                    );
-                }
             }
         }
     }

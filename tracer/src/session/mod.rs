@@ -5,12 +5,17 @@
 //! listens to the *recorder*, the only process with privilege. Both are detached, so any wrapper
 //! can leave as soon as its command ends.
 
+pub mod attachment;
 pub mod checkup;
 pub mod collector;
-pub mod job;
+mod job;
+pub mod journal;
 mod observer;
 pub mod privilege;
+pub mod remote;
+mod scribe;
 pub mod signals;
+pub mod wrapped;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -60,16 +65,10 @@ struct Live {
 }
 
 impl Session {
-    pub fn join(dir: &Path, program: &str, verbose: bool) -> Result<Self> {
-        // Under `sudo ranksnoop`, root is used for this alone and given up whether or not it works.
-        let early = privilege::sudo_user()?.map(|user| {
-            let recorder = privilege::start_recorder();
-            privilege::become_user(&user).map(|()| recorder)
-        });
-        let mut recorder = early.transpose()?.transpose()?;
+    pub fn join(dir: &Path, program: &str, max_bytes: u64, verbose: bool) -> Result<Self> {
+        let mut recorder = privilege::recorder_under_sudo()?.transpose()?;
         preflight::btf()?;
-        preflight::folder(dir).map_err(Usage)?;
-        let dir = dir.canonicalize()?;
+        let dir = scribe::prepare(dir).map_err(Usage)?;
         let mut address = meeting_place(&dir)?;
         for _ in 0..ATTEMPTS {
             let stream = match UnixListener::bind_addr(&address) {
@@ -77,7 +76,7 @@ impl Session {
                     // Connected first, so that a collector which fails has someone to tell.
                     let stream = UnixStream::connect_addr(&address)?;
                     let recorder = recorder.take().map_or_else(privilege::start_recorder, Ok)?;
-                    start_collector(recorder, listener, &dir, verbose)?;
+                    start_collector(recorder, listener, &dir, max_bytes, verbose)?;
                     stream
                 }
                 Err(_) => match UnixStream::connect_addr(&address) {
@@ -170,10 +169,11 @@ fn start_collector(
     recorder: UnixStream,
     listener: UnixListener,
     dir: &Path,
+    max_bytes: u64,
     verbose: bool,
 ) -> Result<()> {
     let mut command = own_program(&["internal", "collect"]);
-    command.args(verbose.then_some("-v")).arg(dir);
+    command.args(verbose.then_some("-v")).arg(dir).arg(max_bytes.to_string());
     command.stdin(OwnedFd::from(recorder)).stdout(OwnedFd::from(listener));
     detached(&mut command).spawn().map(drop).context("cannot start the collector")
 }

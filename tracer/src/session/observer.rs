@@ -17,7 +17,7 @@ pub struct Observer(Result<Session>);
 
 impl Observer {
     pub fn start(dir: &Path, program: &str, verbose: bool) -> Result<Self> {
-        match Session::join(dir, program, verbose) {
+        match Session::join(dir, program, super::journal::DEFAULT_MAX_BYTES, verbose) {
             Err(error) if error.is::<Usage>() || privilege::sudo_user()?.is_some() => Err(error),
             session => Ok(Self(
                 session.inspect(|session| session.live.muted.store(true, Ordering::Relaxed)),
@@ -54,7 +54,7 @@ impl Observer {
             captures.iter_mut().for_each(|capture| capture.cut_off &= !whole);
             Ok((captures, session.capture))
         });
-        let model = Model::of(recorded.as_ref().map_or(&[], |(captures, _)| captures));
+        let model = Model::of(recorded.iter().flat_map(|(captures, _)| captures));
         let mut report = Report::from_model(&model);
         match recorded {
             Ok((_, path)) => report.remarks.push(format!("capture: {}", path.display())),

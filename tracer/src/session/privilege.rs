@@ -36,6 +36,14 @@ pub fn start_recorder() -> Result<UnixStream> {
     Ok(ours)
 }
 
+/// Under `sudo ranksnoop`, root is used to start a recorder and given up whether or not that works.
+/// It must be called before any thread is started.
+pub fn recorder_under_sudo() -> Result<Option<Result<UnixStream>>> {
+    let Some(user) = sudo_user()? else { return Ok(None) };
+    let recorder = start_recorder();
+    become_user(&user).map(|()| Some(recorder))
+}
+
 fn spawn_recorder(collector: UnixStream) -> Result<()> {
     let mut command = own_program(&["internal", "record"]);
     command.env_clear().stdin(OwnedFd::from(collector)).stdout(Stdio::null());

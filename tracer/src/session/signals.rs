@@ -8,6 +8,8 @@
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
@@ -47,6 +49,15 @@ impl Drop for Witness {
 /// outlast it to report. Each ends when its socket closes.
 pub fn withstand() -> io::Result<()> {
     Ok(SigSet::from_iter(PASSED_ON).thread_block()?)
+}
+
+/// For a command that has no job of its own. Gives a test of whether it has been asked to stop.
+pub fn interruption() -> io::Result<impl Fn() -> bool> {
+    let asked = Arc::<AtomicBool>::default();
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        signal_hook::flag::register(signal, asked.clone())?;
+    }
+    Ok(move || asked.load(Ordering::Relaxed))
 }
 
 /// Catches signals from now on, and calls `deliver` for each on another thread.

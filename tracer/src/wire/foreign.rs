@@ -1,6 +1,6 @@
 //! Names protocols that are not the job's, by how they begin.
 
-use crate::capture::Message;
+use crate::capture::{Message, host_and_port};
 
 const OPENINGS: &[(&[u8], &str)] = &[
     (b"GET /", "http"),
@@ -25,4 +25,23 @@ pub fn label(bytes: &[u8]) -> Option<Message> {
         _ => OPENINGS.iter().find(|(opening, _)| bytes.starts_with(opening))?.1,
     };
     Some(Message::Foreign { protocol: protocol.into() })
+}
+
+/// The destination in a request line that is meant for a proxy.
+pub fn proxy_request(bytes: &[u8]) -> Option<Message> {
+    let mut words = bytes.split(|byte| *byte == b' ').map(str::from_utf8);
+    let (method, target) = (words.next()?.ok()?, words.next()?.ok()?);
+    let authority = match method {
+        "CONNECT" => target,
+        _ => target.strip_prefix("http://")?.split(['/', '?', '#']).next()?,
+    };
+    // Without the line's end, what looks like a host could be the start of a password.
+    words.next()?.ok();
+    let (host, port) = host_and_port(authority.rsplit('@').next()?, 80)?;
+    Some(Message::ProxyRequest { host: host.to_ascii_lowercase(), port })
+}
+
+pub fn proxy_status(bytes: &[u8]) -> Option<Message> {
+    let digits = bytes.strip_prefix(b"HTTP/1.")?.get(2..5)?;
+    Some(Message::ProxyStatus { status: str::from_utf8(digits).ok()?.parse().ok()? })
 }

@@ -1,5 +1,6 @@
 //! Bytes to facts. No I/O and no clock; anyone may have sent the bytes.
 
+pub mod dns;
 mod foreign;
 mod gloo;
 pub mod nccl;
@@ -20,6 +21,13 @@ pub enum Side {
     Server,
 }
 
+impl Side {
+    /// Whose bytes these are, given that this end sent or received them.
+    pub fn speaker(self, sent: bool) -> Self {
+        if (self == Self::Client) == sent { Self::Client } else { Self::Server }
+    }
+}
+
 /// One call's worth of one side's stream. `bytes` may be only the start of `length`.
 #[derive(Clone, Copy)]
 pub struct Chunk<'a> {
@@ -35,6 +43,9 @@ pub struct Conversation {
     server: Stream,
     phase: Phase,
     server_examined: bool,
+    asked_proxy: bool,
+    /// A store's polls are given out each time.
+    repeats: bool,
 }
 
 enum Phase {
@@ -51,10 +62,15 @@ impl Default for Phase {
 }
 
 impl Conversation {
+    pub fn with_repeats() -> Self {
+        Self { repeats: true, ..Self::default() }
+    }
+
     pub fn feed(&mut self, side: Side, chunk: Chunk) -> Vec<Message> {
         let mut messages = Vec::new();
         if side == Side::Server && !std::mem::replace(&mut self.server_examined, true) {
             messages.extend(foreign::label(chunk.bytes).filter(|_| chunk.offset == 0));
+            messages.extend(foreign::proxy_status(chunk.bytes).filter(|_| self.asked_proxy));
             if !messages.is_empty() {
                 self.phase = Phase::Done;
             }
@@ -66,9 +82,10 @@ impl Conversation {
         }
         if let Phase::Opening(given) = self.phase {
             self.phase = self.open(given, &mut messages);
+            self.asked_proxy = matches!(messages.last(), Some(Message::ProxyRequest { .. }));
         }
         if let Phase::Store(session) = &mut self.phase {
-            session.advance(&mut self.client, &mut self.server, &mut messages);
+            session.advance(&mut self.client, &mut self.server, self.repeats, &mut messages);
         }
         if self.is_done() {
             (self.client, self.server) = Default::default();
@@ -88,7 +105,9 @@ impl Conversation {
         }
         let bytes = self.client.start();
         let (found, complete) = match foreign::label(bytes).or_else(|| gloo::hello(bytes)) {
-            Some(message) => (vec![message], true),
+            Some(message) => {
+                ([message].into_iter().chain(foreign::proxy_request(bytes)).collect(), true)
+            }
             None => nccl::opening(bytes),
         };
         let count = found.len();

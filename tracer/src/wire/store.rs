@@ -6,9 +6,11 @@ use std::collections::VecDeque;
 
 use super::stream::{Cursor, Short, Stream};
 use super::{gloo, nccl};
-use crate::capture::{Message, Rendezvous, StoreOp};
+use crate::capture::{Message, Pid, Rendezvous, StoreOp};
 
 const MAGIC: u32 = 0x3c85_f7ce;
+/// Every client adds 1 to it.
+const ARRIVALS_KEY: &str = "init/";
 const LONGEST_KEY: u64 = 4096;
 const LONGEST_VALUE: u64 = 1 << 32;
 const MOST_KEYS: u64 = 1 << 20;
@@ -36,7 +38,7 @@ impl Session {
         let greets = client.start().get(..2).ok_or(Short::NotYet)? == [0, MAGIC as u8];
         let opcode_shift = u8::from(!greets);
         let first = request(&mut client.cursor(), opcode_shift)?;
-        let store_key = |key: &String| key.starts_with('/') || key == "init/";
+        let store_key = |key: &String| key.starts_with('/') || key == ARRIVALS_KEY;
         if greets || first.keys.first().is_some_and(store_key) {
             Ok(Self { opcode_shift, unanswered: VecDeque::new(), recent: VecDeque::new() })
         } else {
@@ -45,7 +47,13 @@ impl Session {
     }
 
     /// Decodes all that is complete. After a hole it starts again at the next call.
-    pub fn advance(&mut self, client: &mut Stream, server: &mut Stream, out: &mut Vec<Message>) {
+    pub fn advance(
+        &mut self,
+        client: &mut Stream,
+        server: &mut Stream,
+        repeats: bool,
+        out: &mut Vec<Message>,
+    ) {
         let mut found = Vec::new();
         let in_step = self.requests(client, &mut found) == Short::NotYet
             && self.replies(server, &mut found) == Short::NotYet
@@ -58,7 +66,7 @@ impl Session {
             server.consume_to(server.end());
         }
         for message in found {
-            if !self.recent.contains(&message) {
+            if repeats || !self.recent.contains(&message) {
                 self.recent.truncate(POLL_MEMORY - 1);
                 self.recent.push_front(message.clone());
                 out.push(message);
@@ -135,6 +143,7 @@ fn request(cursor: &mut Cursor, opcode_shift: u8) -> Result<Request, Short> {
         if op == Validate && number != MAGIC {
             return Err(Short::Never);
         }
+        request.stored.extend((op == Ping).then_some(Message::StoreClient { pid: Pid(number) }));
     }
     Ok(request)
 }
@@ -157,6 +166,9 @@ fn reply(cursor: &mut Cursor, op: StoreOp, keys: &[String]) -> Result<(bool, Vec
         // The client's pid, echoed. Anything larger is another protocol's answer.
         StoreOp::Ping if u32::from_le_bytes(cursor.array()?) > 1 << 22 => return Err(Short::Never),
         StoreOp::Ping => {}
+        StoreOp::Add if keys.first().is_some_and(|key| key == ARRIVALS_KEY) => {
+            fetched.push(Message::StoreArrivals { count: u64::from_le_bytes(cursor.array()?) });
+        }
         _ => drop(cursor.skip(8)?),
     }
     Ok((true, fetched))

@@ -1,0 +1,133 @@
+//! Keeps a growing series of events within a limit, by dropping its middle.
+//!
+//! The first half of the limit is the start-up, and stays. So does the latest part. Between them
+//! stands a *bridge*: just the events without which those two could not be understood.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::{Body, Change, Event, HostTime, LossStage, Netns, ProcessId, SocketId};
+
+/// A connection's opening, first messages and end fit in this.
+const MOST_EVENTS_OF_ONE: usize = 24;
+
+/// Positions and sizes are in the unit of the limit: bytes of a file, or events in memory.
+pub struct Thinning {
+    limit: u64,
+    head: Option<u64>,
+    head_processes: HashSet<ProcessId>,
+    needed: BTreeMap<Subject, Vec<Event>>,
+    /// Since the head.
+    seen: u64,
+    latest: HostTime,
+    next: Option<Cut>,
+}
+
+/// What lies from `head` to `tail` is to be replaced by `bridge`.
+pub struct Cut {
+    pub head: u64,
+    pub bridge: Vec<Event>,
+    pub tail: u64,
+}
+
+/// In the order in which a reader needs them.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Host(Netns),
+    Launches,
+    Process(ProcessId),
+    Socket(SocketId),
+    Losses,
+}
+
+impl Thinning {
+    pub fn new(limit: u64) -> Self {
+        Self {
+            limit,
+            head: None,
+            head_processes: HashSet::new(),
+            needed: BTreeMap::new(),
+            seen: 0,
+            latest: HostTime(0),
+            next: None,
+        }
+    }
+
+    pub fn note(&mut self, event: &Event) {
+        if self.head.is_none() {
+            if let Body::Process(facts) = &event.body {
+                self.head_processes.insert(facts.process);
+            }
+            return;
+        }
+        (self.seen, self.latest) = (self.seen + 1, event.t);
+        let subject = match &event.body {
+            Body::Host(facts) => {
+                return drop(self.needed.insert(Subject::Host(facts.netns), vec![event.clone()]));
+            }
+            Body::Process(facts) => {
+                return drop(
+                    self.needed.insert(Subject::Process(facts.process), vec![event.clone()]),
+                );
+            }
+            Body::Exit { process, .. } if self.head_processes.contains(process) => {
+                Subject::Process(*process)
+            }
+            Body::Exit { process, .. } => {
+                return drop(self.needed.remove(&Subject::Process(*process)));
+            }
+            Body::Launch { .. } | Body::Timeout { .. } | Body::LaunchEnd { .. } => {
+                Subject::Launches
+            }
+            Body::Lost { stage, count } => return self.add_loss(event, *stage, *count),
+            Body::Socket { socket, change } => return self.note_socket(event, *socket, change),
+            _ => return,
+        };
+        self.needed.entry(subject).or_default().push(event.clone());
+    }
+
+    fn add_loss(&mut self, event: &Event, stage: LossStage, more: u64) {
+        let losses = self.needed.entry(Subject::Losses).or_default();
+        match losses.iter_mut().find_map(|known| match &mut known.body {
+            Body::Lost { stage: known, count } if *known == stage => Some(count),
+            _ => None,
+        }) {
+            Some(count) => *count += more,
+            None => losses.push(event.clone()),
+        }
+    }
+
+    fn note_socket(&mut self, event: &Event, socket: SocketId, change: &Change) {
+        if matches!(change, Change::Sample { .. } | Change::Queue { .. }) {
+            return;
+        }
+        let events = self.needed.entry(Subject::Socket(socket)).or_default();
+        let born_since = matches!(
+            events.first(),
+            Some(Event { body: Body::Socket { change: Change::Open { .. }, .. }, .. })
+        );
+        match change {
+            Change::Gone { .. } if born_since => drop(self.needed.remove(&Subject::Socket(socket))),
+            Change::Message { .. } | Change::Failed { .. }
+                if events.len() >= MOST_EVENTS_OF_ONE => {}
+            _ => events.push(event.clone()),
+        }
+    }
+
+    /// To be told the size whenever all that has been noted is part of it.
+    pub fn cut(&mut self, size: u64) -> Option<Cut> {
+        let Some(head) = self.head else {
+            self.head = (size >= self.limit / 2).then_some(size);
+            return None;
+        };
+        if self.next.is_none() && size >= self.limit / 4 * 3 {
+            let mut bridge: Vec<_> = self.needed.values().flatten().cloned().collect();
+            let count = self.seen.saturating_sub(bridge.len() as u64);
+            bridge.push(Event {
+                t: self.latest,
+                body: Body::Lost { stage: LossStage::SizeLimit, count },
+            });
+            self.next = Some(Cut { head, bridge, tail: size });
+        }
+        self.next.take_if(|cut| size >= self.limit.max(cut.tail + self.limit / 8))
+    }
+}

@@ -1,0 +1,128 @@
+//! Takes processes that are already running into the job.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use procfs::process::Stat;
+
+use super::Recorder;
+use crate::capture::{Body, Event, LaunchId, Pid, ProcessId};
+use crate::record::libraries::Occasion;
+use crate::record::protocol::Selection;
+use crate::record::selection::Selector;
+use crate::record::{now, threads};
+
+struct Adopted {
+    launch: LaunchId,
+    /// Its parent is not in the job, so its end is the launch's.
+    leads: bool,
+    started: u64,
+}
+
+#[derive(Default)]
+pub struct Adoption {
+    selector: Option<Selector>,
+    by_pid: HashMap<u32, Adopted>,
+}
+
+impl Adoption {
+    /// The end of a launch, if this exit is that.
+    pub fn exit(&mut self, pid: u32, exit: &Body) -> Option<Body> {
+        let (Adopted { launch, .. }, Body::Exit { status, .. }) =
+            (self.by_pid.remove(&pid).filter(|adopted| adopted.leads)?, exit)
+        else {
+            return None;
+        };
+        Some(Body::LaunchEnd { launch, status: Some(*status) })
+    }
+
+    /// The same for exits that no hook has reported.
+    fn vanished(&mut self) -> Vec<Body> {
+        let lives = |pid: u32, started| {
+            let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
+            stat.is_ok_and(|stat| {
+                stat.starttime == started && (stat.state != 'Z' || stat.num_threads > 1)
+            })
+        };
+        let gone = self.by_pid.extract_if(|pid, adopted| !lives(*pid, adopted.started));
+        gone.filter(|(_, adopted)| adopted.leads)
+            .map(|(_, adopted)| Body::LaunchEnd { launch: adopted.launch, status: None })
+            .collect()
+    }
+}
+
+impl Recorder {
+    /// Returns how many processes there are to begin with.
+    pub(super) fn attach(&mut self, selection: Selection) -> Result<usize> {
+        self.adoption.selector = Some(Selector::new(selection, self.client)?);
+        let count = self.adopt();
+        self.tick(true, true);
+        Ok(count)
+    }
+
+    fn launch_of(&self, pid: u32) -> Option<LaunchId> {
+        let adopted = self.adoption.by_pid.get(&pid).map(|adopted| adopted.launch);
+        adopted.or_else(|| self.kernel.as_ref()?.launch_of(pid))
+    }
+
+    pub(super) fn adopt(&mut self) -> usize {
+        let Some(mut selector) = self.adoption.selector.take() else { return 0 };
+        if self.kernel.is_none() {
+            self.out
+                .extend(self.adoption.vanished().into_iter().map(|body| Event { t: now(), body }));
+        }
+        let newcomers = selector.newcomers(|pid| self.launch_of(pid).is_some());
+        self.adoption.selector = Some(selector);
+        let mut adopted = Vec::new();
+        for stat in &newcomers {
+            match self.adopt_one(stat) {
+                Ok(process) => adopted.push((process, Pid(stat.pid as u32))),
+                // One that comes and goes later on was never part of what the user asked about.
+                Err(_) if self.ticks > 0 => {}
+                Err(error) => self
+                    .warnings
+                    .push(format!("{} (pid {}) is left out: {error:#}", stat.comm, stat.pid)),
+            }
+        }
+        if !adopted.is_empty() {
+            self.survey();
+            self.scope.review(now(), &mut self.out);
+            self.last_stirred = std::time::Instant::now();
+        }
+        for (process, pid) in &adopted {
+            self.inspect(*process, Occasion::Attached);
+            let threads =
+                threads::folded(threads::of(*pid), |inode| self.sockets.with_inode(inode));
+            self.out.push(Event { t: now(), body: Body::Threads { process: *process, threads } });
+        }
+        adopted.len()
+    }
+
+    fn adopt_one(&mut self, stat: &Stat) -> Result<ProcessId> {
+        let pid = Pid(stat.pid as u32);
+        let netns = self.watch(pid).map_err(|error| {
+            self.client
+                .check(pid)
+                .map_or(anyhow::anyhow!("it ended during the snapshot"), |()| error)
+        })?;
+        let inherited = self.launch_of(stat.ppid as u32);
+        let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
+        self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(pid, launch))?;
+        let mut events = Vec::new();
+        let process = self.processes.look_up(pid.0, Some(launch), &mut events);
+        if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
+            let file = facts.executable.as_deref().and_then(|path| path.rsplit('/').next());
+            self.new_launch(
+                facts.script.as_deref().or(file).unwrap_or(&facts.name).into(),
+                netns,
+                true,
+            );
+        }
+        self.adoption
+            .by_pid
+            .insert(pid.0, Adopted { launch, leads: inherited.is_none(), started: stat.starttime });
+        events.into_iter().for_each(|event| self.admit(event));
+        self.scope.release_process(process, &mut self.out);
+        Ok(process)
+    }
+}

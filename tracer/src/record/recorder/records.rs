@@ -1,0 +1,160 @@
+//! The kernel's records, and the questions that each raises.
+
+use std::time::Instant;
+
+use ranksnoop_ebpf::{DataRecord, ExitRecord, Head, Kind, LimitRecord, SocketRecord, TaskRecord};
+use zerocopy::FromBytes;
+
+use super::{Recorder, Survey};
+use crate::capture::{
+    Body, Change, Direction, Errno, Event, HostTime, Message, ProcessId, Rendezvous, SocketId,
+};
+use crate::record::libraries::Occasion;
+use crate::wire::nccl;
+
+/// A flood of records must not keep requests and ticks waiting.
+const MOST_RECORDS_AT_ONCE: usize = 4096;
+
+impl Recorder {
+    /// Handles a batch of records. Returns whether more are waiting.
+    pub(super) fn drain(&mut self) -> bool {
+        let (mut record, mut events) = (Vec::new(), Vec::new());
+        for _ in 0..MOST_RECORDS_AT_ONCE {
+            if !self.kernel.as_mut().is_some_and(|kernel| kernel.next_record(&mut record)) {
+                return false;
+            }
+            self.decode(&record, &mut events);
+            events.drain(..).for_each(|event| self.admit(event));
+        }
+        true
+    }
+
+    fn decode(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<()> {
+        let head = Head::read_from_prefix(bytes).ok()?.0;
+        let t = HostTime(head.time);
+        match zerocopy::try_transmute!(head.kind).ok()? {
+            Kind::Task => {
+                self.processes.introduce(&TaskRecord::read_from_prefix(bytes).ok()?.0, events)
+            }
+            Kind::Exit => {
+                let body = self
+                    .processes
+                    .exit(head.pid, ExitRecord::read_from_prefix(bytes).ok()?.0.status)?;
+                let end = self.adoption.exit(head.pid, &body);
+                events.extend([body].into_iter().chain(end).map(|body| Event { t, body }));
+            }
+            Kind::NoDescriptor => {
+                let LimitRecord { limits: [soft_limit, hard_limit], errno, .. } =
+                    LimitRecord::read_from_prefix(bytes).ok()?.0;
+                let process = self.processes.id(head.pid, events);
+                events.push(Event {
+                    t,
+                    body: Body::NoDescriptor {
+                        process,
+                        errno: Errno(errno),
+                        soft_limit,
+                        hard_limit,
+                    },
+                });
+            }
+            kind @ (Kind::Sent | Kind::Received | Kind::Query | Kind::Answer) => {
+                let (record, data) = DataRecord::read_from_prefix(bytes).ok()?;
+                let data = &data[..data.len().min(record.length as usize)];
+                let process = self.processes.id(head.pid, events);
+                let direction = match kind {
+                    Kind::Sent => Direction::Sent,
+                    Kind::Received => Direction::Received,
+                    _ => return self.lookups.record(&record, data, process, &self.names, events),
+                };
+                if !self.sockets.data(direction, &record, data, process, events) {
+                    self.kernel.as_mut()?.unfollow(record.sock);
+                }
+            }
+            kind => {
+                let record = SocketRecord::read_from_prefix(bytes).ok()?.0;
+                let process = (head.pid != 0).then(|| self.processes.id(head.pid, events));
+                self.sockets.record(kind, &record, process, events);
+            }
+        }
+        Some(())
+    }
+
+    /// Passes an event on, and looks up what it raises a question about.
+    pub(super) fn admit(&mut self, event: Event) {
+        let (mut view_of, mut refused) = (None, None);
+        match &event.body {
+            Body::Process(facts) if facts.launch.is_some() => {
+                let master = facts.meeting_place().map(|(host, _)| host);
+                master
+                    .into_iter()
+                    .chain(facts.variable("MASTER_ADDR"))
+                    .for_each(|name| self.names.add(name));
+                view_of = Some(facts.pid).filter(|_| !self.watched.contains_key(&facts.netns));
+            }
+            Body::Exit { process, .. } => {
+                self.note_libraries(false);
+                self.inspector.forget(*process);
+                self.processes.forget(*process);
+            }
+            Body::Socket { socket, change } => match change {
+                Change::Bind { asked: address, errno: Some(Errno::ADDRESS_IN_USE), .. }
+                | Change::Listen { local: address, errno: Some(Errno::ADDRESS_IN_USE), .. } => {
+                    refused = Some((*socket, address.port()))
+                }
+                Change::Connect { errno: Some(Errno::NO_ADDRESS), .. } => {
+                    refused = Some((*socket, 0))
+                }
+                Change::Listen { process, backlog, .. } => {
+                    view_of = self.scope.job_pid(*process);
+                    self.inspect(
+                        *process,
+                        if *backlog == nccl::BACKLOG {
+                            Occasion::NcclListener
+                        } else {
+                            Occasion::FirstSocket
+                        },
+                    );
+                }
+                Change::Dial { process, .. } | Change::Accept { process, .. }
+                    if self.scope.job_pid(*process).is_some() =>
+                {
+                    self.last_stirred = Instant::now();
+                    self.inspect(*process, Occasion::FirstSocket);
+                }
+                Change::Message {
+                    message: Message::StoreValue { value: Rendezvous::Name { text }, .. },
+                    ..
+                } => self.names.add(text),
+                Change::Message { message: Message::ProxyRequest { host, .. }, .. }
+                    if self.names.own(host).is_none() =>
+                {
+                    return;
+                }
+                _ => {}
+            },
+            _ => {}
+        }
+        self.scope.admit(event, &mut self.out);
+        if let Some(Err(error)) = view_of.map(|pid| self.watch(pid)) {
+            log::debug!("a process left before its namespaces were read: {error}");
+        }
+        refused.into_iter().for_each(|(socket, port)| self.examine(socket, port));
+    }
+
+    pub(super) fn inspect(&mut self, process: ProcessId, occasion: Occasion) {
+        self.scope
+            .job_pid(process)
+            .into_iter()
+            .for_each(|pid| self.inspector.ask(process, pid, occasion));
+    }
+
+    /// Has it found out who holds the port that a socket was refused, or any port for 0.
+    fn examine(&mut self, socket: SocketId, port: u16) {
+        if let Some(netns) = self.scope.released_in(socket)
+            && self.watched.get_mut(&netns).is_some_and(|watched| watched.examined.insert(port))
+        {
+            self.surveys
+                .push((netns, if port == 0 { Survey::PortUse } else { Survey::Holders(port) }));
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Finds the running processes that `attach` is about, now and as they appear.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use procfs::process::{Process, Stat};
+
+use super::protocol::Selection;
+use super::{libraries, namespaces, settings};
+use crate::capture::Pid;
+
+/// A process is looked at each time for this long, since it loads its libraries as it starts.
+const YOUNG: Duration = Duration::from_secs(30);
+/// And then this often, since a notebook or a Ray worker may begin to train at any time.
+const SECOND_LOOK: Duration = Duration::from_secs(15);
+
+/// Who the recorder works for.
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub uid: u32,
+    pub pid: u32,
+}
+
+impl Client {
+    /// Only root may trace another user's process.
+    pub fn check(self, pid: Pid) -> Result<()> {
+        let status = Process::new(pid.0 as i32).and_then(|process| process.status()).ok();
+        let status = status.filter(|status| !status.state.starts_with('Z') || status.threads > 1);
+        let status = status.with_context(|| {
+            format!("there is no process {pid}: it has ended, or it is in another pid namespace. `attach --all` finds training processes by itself")
+        })?;
+        ensure!(
+            status.tgid as u32 == pid.0,
+            "{pid} is a thread. Give its process, {}",
+            status.tgid
+        );
+        // A setuid program is not its caller's to read.
+        ensure!(
+            self.uid == 0 || [status.ruid, status.euid, status.suid] == [self.uid; 3],
+            "pid {pid} is another user's. Run `sudo ranksnoop` for that"
+        );
+        Ok(())
+    }
+}
+
+pub struct Selector {
+    selection: Selection,
+    client: Client,
+    /// When each pid was first seen, and last looked at.
+    seen: HashMap<u32, (Instant, Instant)>,
+    first_round: bool,
+}
+
+impl Selector {
+    pub fn new(selection: Selection, client: Client) -> Result<Self> {
+        if let Selection::Pid(pid) = selection {
+            client.check(pid)?;
+        }
+        Ok(Self { selection, client, seen: HashMap::new(), first_round: true })
+    }
+
+    /// The selected processes that are not `followed` yet, parents first.
+    pub fn newcomers(&mut self, followed: impl Fn(u32) -> bool) -> Vec<Stat> {
+        let listing = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids: HashSet<u32> =
+            listing.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        self.seen.retain(|pid, _| pids.contains(pid));
+        let (now, first_round) = (Instant::now(), std::mem::take(&mut self.first_round));
+        let mut due = |pid: u32| {
+            let new = !self.seen.contains_key(&pid);
+            let born = now.checked_sub(YOUNG).filter(|_| first_round).unwrap_or(now);
+            let (first, last) = self.seen.entry(pid).or_insert((born, now));
+            let due = new || now - *first < YOUNG || now - *last >= SECOND_LOOK;
+            *last = if due { now } else { *last };
+            due
+        };
+        let own = [std::process::id(), self.client.pid];
+        let unknown =
+            pids.into_iter().filter(|pid| !own.contains(pid) && due(*pid) && !followed(*pid));
+        let mut stats: Vec<_> =
+            unknown.filter_map(|pid| Process::new(pid as i32).ok()?.stat().ok()).collect();
+        stats.sort_by_key(|stat| (stat.starttime, stat.pid));
+
+        let mut in_cgroup = HashSet::new();
+        if let Selection::Cgroup(folder) = &self.selection {
+            list_cgroup(folder, &mut in_cgroup);
+        }
+        let mut taken = HashSet::new();
+        stats.retain(|stat| {
+            let (pid, parent) = (Pid(stat.pid as u32), stat.ppid as u32);
+            let selected = || match &self.selection {
+                Selection::Pid(root) => first_round && pid == *root,
+                Selection::Cgroup(_) => in_cgroup.contains(&pid.0),
+                Selection::Netns(netns) => {
+                    namespaces::inode(pid, "net").ok() == Some(netns.0) && trains(pid, None)
+                }
+                Selection::SlurmJob(id) => trains(pid, Some(id)),
+                Selection::All => trains(pid, None),
+            };
+            let wanted = (taken.contains(&parent) || followed(parent) || selected())
+                && self.client.check(pid).is_ok();
+            wanted && taken.insert(pid.0)
+        });
+        stats
+    }
+}
+
+fn list_cgroup(folder: &Path, pids: &mut HashSet<u32>) {
+    let members = folder.join("cgroup.procs");
+    // The user names the folder, so root must not block on whatever lies in it.
+    if is_cgroup(&members) {
+        pids.extend(
+            fs::read_to_string(members)
+                .unwrap_or_default()
+                .lines()
+                .filter_map(|line| line.parse::<u32>().ok()),
+        );
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+            list_cgroup(&entry.path(), pids);
+        }
+    }
+}
+
+pub fn is_cgroup(path: &Path) -> bool {
+    use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
+    statfs(path).is_ok_and(|found| {
+        [CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC].contains(&found.filesystem_type())
+    })
+}
+
+/// Whether a launcher gave it a rank, it is torchrun, or it has loaded PyTorch or NCCL.
+fn trains(pid: Pid, slurm_job: Option<&str>) -> bool {
+    let read = |file| {
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+            .into_owned()
+    };
+    let environ = read("environ");
+    let variable = |prefix| environ.split('\0').find_map(|entry| entry.strip_prefix(prefix));
+    if slurm_job.is_some() && variable("SLURM_JOB_ID=") != slurm_job {
+        return false;
+    }
+    let ranked = variable("RANK=").and(variable("WORLD_SIZE=")).is_some();
+    ranked
+        || slurm_job.and(variable("SLURM_STEP_ID=")).is_some()
+        || settings::script(&read("cmdline"))
+            .is_some_and(|script| crate::capture::is_torchrun(&script))
+        || libraries::mapped(pid)
+            .iter()
+            .any(|path| libraries::is_nccl(path) || libraries::is_torch(path))
+}

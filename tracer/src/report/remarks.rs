@@ -1,0 +1,111 @@
+//! What the captures could not show, and where to look next.
+
+use std::time::Duration;
+
+use super::Verdict;
+use crate::capture::{Depth, hands_off};
+use crate::model::{JobRef, Model, Socket};
+use crate::rules::words;
+
+/// A job that was attached to may simply be at work, unless it has been silent this long.
+const SILENT: Duration = Duration::from_secs(5);
+
+pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
+    let mut remarks = Vec::from_iter(gaps(model));
+    if verdict == Verdict::Faults {
+        return remarks;
+    }
+    let handed_off = model
+        .processes
+        .iter()
+        .find(|process| process.launch.is_some() && hands_off(&process.facts.name));
+    remarks.extend(
+        handed_off
+            .filter(|_| training.is_empty())
+            .map(|process| hand_off_advice(&process.facts.name)),
+    );
+    for job in training {
+        let seen = model.current_ranks(*job);
+        let sizes = seen.values().filter_map(|process| model[*process].member.as_ref()?.world_size);
+        if let Some(world_size) = sizes.max().filter(|size| seen.len() < *size as usize) {
+            remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
+        }
+        remarks.extend(beyond_tcp(model, *job).filter(|_| verdict == Verdict::Clean));
+    }
+    remarks
+}
+
+fn gaps(model: &Model) -> impl Iterator<Item = String> {
+    let at_depth = |depth| model.hosts.iter().any(|host| host.depth == depth);
+    let lost = model.lost_events.saturating_sub(model.thinned_events);
+    let older = model.processes.iter().any(|process| {
+        process.undecoded
+            && process.launch.is_some_and(|launch| process.started < model[launch].started)
+    });
+    let remarks = [
+        (lost > 0, format!("{} could not be recorded", words::count(lost, "event"))),
+        (model.thinned_events > 0, format!("{} between the start-up and the end did not fit the size limit", words::count(model.thinned_events, "event"))),
+        (model.cut_off, "a capture ends early: its recorder is still running or was killed, or the file is damaged".into()),
+        (older, "history is missing: messages, failed calls, closed sockets and processes that ended before the attachment. Stages are inferred from sockets".into()),
+        (at_depth(Depth::Light), "--light sees no messages, failed binds or DNS, so it cannot name a taken port, a missing rank, a look-up or a descriptor limit".into()),
+        (at_depth(Depth::Snapshots), "without eBPF, what lasts under a second is not seen; without root, nor are firewall rules or other users' processes".into()),
+    ];
+    remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark))
+}
+
+/// For a job that started up and then did not end well.
+fn beyond_tcp(model: &Model, job: JobRef) -> Option<String> {
+    const NEXT: &str = "Sockets cannot show RDMA, GPU peer access or shared memory. Look at each rank's stack (`py-spy dump --pid PID`) \
+        and at NCCL_DEBUG=INFO, then try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, and check `df /dev/shm`";
+    if model.succeeded(job) {
+        return None;
+    }
+    let name = &model[job].name;
+    let until = model[job]
+        .launches
+        .iter()
+        .map(|launch| {
+            model[*launch]
+                .timed_out
+                .or(model[*launch].end.map(|(at, _)| at))
+                .unwrap_or(model[model[*launch].host].watched_until)
+        })
+        .min()?;
+    let connections = || model.sockets_of_job(job).filter(|socket| socket.is_connection());
+    let moved = connections()
+        .filter(|socket| socket.protocol != crate::model::Protocol::Store)
+        .filter_map(|socket| socket.last_traffic.filter(|at| *at < until))
+        .max();
+    let silence = moved.map(|moved| until.since(moved)).filter(|silence| *silence >= SILENT);
+    let troubled = |socket: &Socket| {
+        socket.stall.is_some()
+            || socket.undelivered() > 0 && socket.finished.is_none()
+            || socket.error.is_some_and(|(at, _)| at < until)
+    };
+    let running = model[job]
+        .launches
+        .iter()
+        .all(|launch| model[*launch].attached && model[*launch].end.is_none());
+    match silence.filter(|_| !connections().any(troubled)) {
+        Some(silence) => Some(format!(
+            "if {name} hangs, TCP is not the cause on these hosts: its connections are up, all that was sent has been delivered, and nothing has moved for {}. {NEXT}",
+            words::duration(silence)
+        )),
+        None => {
+            (!running).then(|| format!("{name} did not end well, but its TCP start-up did. {NEXT}"))
+        }
+    }
+}
+
+/// What to do about a program that starts the job out of the recorder's sight.
+pub fn hand_off_advice(program: &str) -> String {
+    let example = match program {
+        "srun" | "sbatch" => "srun ranksnoop run --dir DIR -- COMMAND".into(),
+        "ssh" | "pdsh" => format!("{program} HOST ranksnoop run -- COMMAND"),
+        "kubectl" => "ranksnoop run -- COMMAND, as the command of a privileged container".into(),
+        _ => format!("{program} run --privileged IMAGE ranksnoop run -- COMMAND"),
+    };
+    format!(
+        "what {program} starts is not a child of this command and is not traced. Put ranksnoop inside it: {example}"
+    )
+}

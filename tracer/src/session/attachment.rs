@@ -1,0 +1,116 @@
+//! A recording of processes that are already running.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::journal::Journal;
+use super::remote::Remote;
+use super::{privilege, scribe, signals};
+use crate::capture::{Body, Depth, Event, Header};
+use crate::failure::Usage;
+use crate::record::protocol::{Hooks, Reply, Request, Selection, Setup};
+use crate::record::{now, server};
+use crate::report::terminal;
+use crate::rules::words;
+
+/// Without eBPF little is gained by staying. This is long enough to tell a stall from a pause.
+const SNAPSHOTS_ALONE: Duration = Duration::from_secs(10);
+
+pub struct Attachment<'a> {
+    pub selection: Selection,
+    pub hooks: Hooks,
+    pub duration: Option<Duration>,
+    pub dir: &'a Path,
+    pub max_bytes: u64,
+    pub verbose: bool,
+}
+
+impl Attachment<'_> {
+    /// Records until the time is up, a signal comes or, for a pid, the process ends.
+    pub fn record(self) -> Result<Journal> {
+        let recorder = privilege::recorder_under_sudo()?;
+        let dir = scribe::prepare(self.dir).map_err(Usage)?;
+        let (remote, (header, host)) =
+            self.best_recorder(recorder.unwrap_or_else(privilege::start_recorder))?;
+        let interrupted = signals::interruption()?;
+
+        let mut early = Vec::new();
+        let answer =
+            remote.ask(Request::Attach(self.selection.clone()), |reply| early.push(reply))?;
+        let duration =
+            self.duration.or((header.depth == Depth::Snapshots).then_some(SNAPSHOTS_ALONE));
+        let mut journal = Journal::start(&dir, host, header, self.max_bytes)?;
+        let count = if let Reply::Attached(Ok(count)) = answer { count } else { 0 };
+        terminal::to_stderr(&terminal::notice(&opening(count, duration)));
+
+        let (started, mut early) = (Instant::now(), early.into_iter());
+        let mut ended = false;
+        while early.len() > 0
+            || !ended
+                && !interrupted()
+                && duration.is_none_or(|duration| started.elapsed() < duration)
+        {
+            let reply = early.next().map_or_else(|| remote.next(), |reply| Ok(Some(reply)));
+            let Ok(reply) = reply else { break };
+            let Some(Reply::Event(event)) = reply else { continue };
+            let tick = event.body == Body::Tick;
+            ended |= matches!(
+                (&self.selection, &event.body),
+                (Selection::Pid(_), Body::LaunchEnd { .. })
+            );
+            journal.record(event);
+            if tick {
+                let news = journal.news_if_due().into_iter().map(|news| news.text);
+                journal
+                    .flush(false)
+                    .into_iter()
+                    .chain(news)
+                    .for_each(|text| terminal::to_stderr(&text));
+            }
+        }
+        let synced = remote.ask(Request::Sync, |reply| {
+            if let Reply::Event(event) = reply {
+                journal.record(event);
+            }
+        });
+        match synced {
+            Ok(_) => journal.record(Event { t: now(), body: Body::End }),
+            Err(error) => terminal::warn(&format!("{error}, so the recording is cut short")),
+        }
+        journal.capture.cut_off =
+            journal.capture.events.last().is_none_or(|last| last.body != Body::End);
+        journal.flush(true).into_iter().for_each(|warning| terminal::to_stderr(&warning));
+        Ok(journal)
+    }
+
+    /// With eBPF; or else with root alone; or else with no privilege, in this process.
+    fn best_recorder(&self, privileged: Result<UnixStream>) -> Result<(Remote, (Header, String))> {
+        let (remote, reason) = match privileged.and_then(Remote::new) {
+            Ok(remote) => match remote.start(Setup::new(self.hooks, self.verbose)) {
+                Ok(ready) => return Ok((remote, ready)),
+                Err(reason) => (remote, reason),
+            },
+            Err(reason) => {
+                let (ours, theirs) = UnixStream::pair()?;
+                std::thread::spawn(move || server::serve(theirs));
+                (Remote::new(ours)?, reason)
+            }
+        };
+        terminal::warn(&format!("going on with snapshots alone: {reason:#}"));
+        let ready = remote.start(Setup::new(Hooks::None, self.verbose))?;
+        Ok((remote, ready))
+    }
+}
+
+fn opening(processes: usize, duration: Option<Duration>) -> String {
+    let until = duration
+        .map_or("until Ctrl-C".into(), |duration| format!("for {}", words::duration(duration)));
+    match processes {
+        0 => format!("no such process is running yet; watching for one {until}"),
+        1 => format!("attached to 1 process; recording {until}"),
+        _ => format!("attached to {processes} processes; recording {until}"),
+    }
+}
