@@ -25,6 +25,18 @@ pub struct Session {
     opcode_shift: u8,
     unanswered: VecDeque<(StoreOp, Vec<String>)>,
     recent: VecDeque<Message>,
+    asking: Progress,
+    answering: Progress,
+}
+
+/// The keys already read of a message that is still arriving. To start again at each call would
+/// take quadratic time.
+#[derive(Default)]
+struct Progress {
+    keys: Vec<String>,
+    values: Vec<Message>,
+    /// Where the last of those keys, or its value, ends.
+    position: u64,
 }
 
 struct Request {
@@ -37,10 +49,20 @@ impl Session {
     pub fn recognise(client: &Stream) -> Result<Self, Short> {
         let greets = client.start().get(..2).ok_or(Short::NotYet)? == [0, MAGIC as u8];
         let opcode_shift = u8::from(!greets);
-        let first = request(&mut client.cursor(), opcode_shift)?;
+        let mut progress = Progress::default();
+        let keys = match request(&mut client.cursor(), opcode_shift, &mut progress) {
+            Err(Short::NotYet) if !progress.keys.is_empty() => progress.keys,
+            first => first?.keys,
+        };
         let store_key = |key: &String| key.starts_with('/') || key == ARRIVALS_KEY;
-        if greets || first.keys.first().is_some_and(store_key) {
-            Ok(Self { opcode_shift, unanswered: VecDeque::new(), recent: VecDeque::new() })
+        if greets || keys.first().is_some_and(store_key) {
+            Ok(Self {
+                opcode_shift,
+                unanswered: VecDeque::new(),
+                recent: VecDeque::new(),
+                asking: Progress::default(),
+                answering: Progress::default(),
+            })
         } else {
             Err(Short::Never)
         }
@@ -60,6 +82,7 @@ impl Session {
             && self.unanswered.len() <= MOST_UNANSWERED;
         if !in_step {
             self.unanswered.clear();
+            (self.asking, self.answering) = Default::default();
             client.consume_to(client.end());
         }
         if self.unanswered.is_empty() {
@@ -77,7 +100,8 @@ impl Session {
     fn requests(&mut self, client: &mut Stream, out: &mut Vec<Message>) -> Short {
         loop {
             let mut cursor = client.cursor();
-            let Request { op, keys, stored } = match request(&mut cursor, self.opcode_shift) {
+            let next = request(&mut cursor, self.opcode_shift, &mut self.asking);
+            let Request { op, keys, stored } = match next {
                 Ok(request) => request,
                 Err(short) => return short,
             };
@@ -95,7 +119,7 @@ impl Session {
     fn replies(&mut self, server: &mut Stream, out: &mut Vec<Message>) -> Short {
         while let Some((op, keys)) = self.unanswered.front() {
             let mut cursor = server.cursor();
-            let (found, fetched) = match reply(&mut cursor, *op, keys) {
+            let (found, fetched) = match reply(&mut cursor, *op, keys, &mut self.answering) {
                 Ok(reply) => reply,
                 Err(short) => return short,
             };
@@ -111,7 +135,11 @@ impl Session {
     }
 }
 
-fn request(cursor: &mut Cursor, opcode_shift: u8) -> Result<Request, Short> {
+fn request(
+    cursor: &mut Cursor,
+    opcode_shift: u8,
+    progress: &mut Progress,
+) -> Result<Request, Short> {
     use StoreOp::*;
     const BY_OPCODE: [StoreOp; 14] = [
         Validate, Set, CompareSet, Get, Add, Check, Wait, NumKeys, Delete, Append, MultiGet,
@@ -126,18 +154,21 @@ fn request(cursor: &mut Cursor, opcode_shift: u8) -> Result<Request, Short> {
         Check | Wait | MultiGet | MultiSet => cursor.count(MOST_KEYS)?,
         _ => 1,
     };
-    let mut request = Request { op, keys: Vec::new(), stored: Vec::new() };
-    for _ in 0..key_count {
+    cursor.position = cursor.position.max(progress.position);
+    for _ in progress.keys.len() as u64..key_count {
         let key = key(cursor)?;
         match op {
-            Set | MultiSet => request.stored.extend(value(cursor, &key, true)?),
+            Set | MultiSet => progress.values.extend(value(cursor, &key, true)?),
             Append => drop(value(cursor, &key, true)?),
             CompareSet => drop((value(cursor, &key, true)?, value(cursor, &key, true)?)),
             Add | Barrier => drop(cursor.skip(8)?),
             _ => {}
         }
-        request.keys.push(key);
+        progress.keys.push(key);
+        progress.position = cursor.position;
     }
+    let Progress { keys, values, .. } = std::mem::take(progress);
+    let mut request = Request { op, keys, stored: values };
     if matches!(op, Validate | Ping) {
         let number = u32::from_le_bytes(cursor.array()?);
         if op == Validate && number != MAGIC {
@@ -149,13 +180,22 @@ fn request(cursor: &mut Cursor, opcode_shift: u8) -> Result<Request, Short> {
 }
 
 /// Whether the keys were there, and the addresses among the values.
-fn reply(cursor: &mut Cursor, op: StoreOp, keys: &[String]) -> Result<(bool, Vec<Message>), Short> {
+fn reply(
+    cursor: &mut Cursor,
+    op: StoreOp,
+    keys: &[String],
+    progress: &mut Progress,
+) -> Result<(bool, Vec<Message>), Short> {
     let mut fetched = Vec::new();
     match op {
         StoreOp::Get | StoreOp::MultiGet | StoreOp::CompareSet => {
-            for key in keys {
-                fetched.extend(value(cursor, key, false)?);
+            cursor.position = cursor.position.max(progress.position);
+            for key in &keys[progress.keys.len()..] {
+                progress.values.extend(value(cursor, key, false)?);
+                progress.keys.push(key.clone());
+                progress.position = cursor.position;
             }
+            fetched = std::mem::take(progress).values;
         }
         StoreOp::Check | StoreOp::Wait | StoreOp::Barrier | StoreOp::CancelWait => {
             return match cursor.array()? {

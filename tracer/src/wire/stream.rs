@@ -6,6 +6,8 @@ use super::Chunk;
 
 /// A message that needs more than this in memory is given up.
 const MOST_HELD: usize = 4 << 20;
+/// So is one with more holes than this, since each call walks them.
+const MOST_RUNS: usize = 1024;
 
 /// Why a read gave nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,8 +29,10 @@ pub struct Stream {
 impl Stream {
     pub fn push(&mut self, chunk: Chunk) {
         let held: usize = self.runs.iter().map(|(_, run)| run.len()).sum();
-        if chunk.offset >= self.end && held < MOST_HELD {
-            let bytes = &chunk.bytes[..chunk.bytes.len().min(chunk.length as usize)];
+        let length = chunk.length.min(u64::MAX - chunk.offset);
+        let bytes = &chunk.bytes[..chunk.bytes.len().min(length as usize)];
+        let has_room = held < MOST_HELD && self.runs.len() < MOST_RUNS;
+        if chunk.offset >= self.end && has_room && !bytes.is_empty() {
             match self.runs.last_mut() {
                 Some((start, run)) if *start + run.len() as u64 == chunk.offset => {
                     run.extend_from_slice(bytes);
@@ -36,7 +40,7 @@ impl Stream {
                 _ => self.runs.push((chunk.offset, bytes.into())),
             }
         }
-        self.end = self.end.max(chunk.offset.saturating_add(chunk.length));
+        self.end = self.end.max(chunk.offset + length);
     }
 
     pub fn end(&self) -> u64 {

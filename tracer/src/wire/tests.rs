@@ -144,8 +144,116 @@ fn an_http_answer_to_a_ping_is_no_store_reply() {
     assert_eq!(messages.last(), Some(&Message::Foreign { protocol: "http".into() }));
 }
 
+/// Decoding from the message's start at each call would take minutes.
+#[test]
+fn a_message_of_very_many_calls_is_read_once() {
+    const KEYS: usize = 60_000;
+    let keys = [(KEYS as u64).to_le_bytes().into(), bytes("'/k").repeat(KEYS)].concat();
+    for start in ["00cef7853c 0a", "09"] {
+        let request = [bytes(start), keys.clone()].concat();
+        let started = std::time::Instant::now();
+        let messages = decode(&[(Client, request), (Server, vec![0; 8 * KEYS])], 8, usize::MAX);
+        assert!(started.elapsed().as_secs() < 30);
+        let [.., Message::StoreRequest { key_count, .. }, Message::StoreReply { op, .. }] =
+            messages[..]
+        else {
+            panic!("{messages:?}")
+        };
+        assert_eq!((key_count, op), (KEYS as u32, StoreOp::MultiGet));
+    }
+}
+
+#[test]
+fn a_stream_of_holes_holds_only_its_first_runs() {
+    let mut stream = Stream::default();
+    for call in 0..10_000 {
+        stream.push(Chunk { offset: 2 * call, length: 2, bytes: b"x" });
+    }
+    let mut cursor = stream.cursor();
+    assert_eq!(cursor.skip(2 * 9_999), Ok(&b"x"[..]));
+    assert_eq!(cursor.skip(2), Ok(&[][..]));
+}
+
+const SECRET: &str = "hunter2";
+
+/// A well-formed store request and its reply. Each value holds [`SECRET`].
+fn exchange() -> impl Strategy<Value = [(Side, Vec<u8>); 2]> {
+    let keys = prop::collection::vec("/[a-z0-9/]{1,20}", 1..6);
+    (0..9, keys, 0..300usize).prop_map(|(op, keys, padding)| {
+        let value = format!("'{SECRET}{} ", "x".repeat(padding));
+        let each = |after: &str| {
+            let listed: String = keys.iter().map(|key| format!("'{key} {after} ")).collect();
+            format!("{:02x} z7 {listed}", keys.len())
+        };
+        let key = &keys[0];
+        let (request, reply) = match op {
+            0 => (format!("01 '{key} {value}"), String::new()),
+            1 => (format!("02 '{key} {value} {value}"), value),
+            2 => (format!("03 '{key}"), value),
+            3 => (format!("04 '{key} 01 z7"), "02 z7".into()),
+            4 => (format!("05 {}", each("")), "01".into()),
+            5 => (format!("06 {}", each("")), "00".into()),
+            6 => (format!("0a {}", each("")), value.repeat(keys.len())),
+            7 => (format!("0b {}", each(&value)), String::new()),
+            _ => ("0d 39300000".into(), "39300000".into()),
+        };
+        [(Client, bytes(&request)), (Server, bytes(&reply))]
+    })
+}
+
+fn listener() -> impl Strategy<Value = SocketAddr> {
+    (any::<IpAddr>(), 1..=u16::MAX).prop_map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port))
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn store_traffic_reads_alike_in_any_pieces_and_leaks_no_value(
+        exchanges in prop::collection::vec(exchange(), 1..8),
+        piece in 1..64usize,
+        reported in 1..64usize,
+    ) {
+        let calls = [vec![(Client, bytes("00cef7853c"))], exchanges.concat()].concat();
+        let whole = decode(&calls, usize::MAX, usize::MAX);
+        prop_assert!(whole.len() > 1);
+        prop_assert_eq!(&decode(&calls, piece, usize::MAX), &whole);
+        let said = format!("{whole:?} {:?}", decode(&calls, usize::MAX, reported));
+        prop_assert!(!said.contains(SECRET), "{}", said);
+    }
+
+    #[test]
+    fn a_check_in_of_any_release_reads_back_in_any_pieces(
+        version in 20400..23300u32,
+        (rank, world_size) in (1..100_000u32).prop_flat_map(|size| (0..size, Just(size))),
+        (reply, ring) in (listener(), listener()),
+        piece in 1..200usize,
+    ) {
+        let dialect = nccl::Dialect::new(version, 0x427b_9f62_77b1_74e6);
+        let sent = dialect.opening(&dialect.check_in(rank, world_size, reply, ring)).concat();
+        let check_in = Message::NcclCheckIn { rank: Rank(rank), world_size, reply, ring };
+        prop_assert_eq!(decode(&[(Client, sent)], piece, usize::MAX).pop(), Some(check_in));
+    }
+
+    #[test]
+    fn no_order_of_offsets_causes_a_panic_or_invents_a_key(
+        exchanges in prop::collection::vec(exchange(), 1..8),
+        places in prop::collection::vec(
+            (prop_oneof![0..400u64, u64::MAX - 400..], prop_oneof![Just(None), any::<Option<u64>>()]),
+            16,
+        ),
+    ) {
+        let mut conversation = Conversation::default();
+        conversation.feed(Client, Chunk { offset: 0, length: 5, bytes: &bytes("00cef7853c") });
+        for ((side, bytes), (offset, length)) in exchanges.concat().into_iter().zip(places) {
+            let chunk = Chunk { offset, length: length.unwrap_or(bytes.len() as u64), bytes: &bytes };
+            for message in conversation.feed(side, chunk) {
+                if let Message::StoreRequest { keys, .. } = message {
+                    prop_assert!(keys.iter().all(|key| key.starts_with('/')), "{:?}", keys);
+                }
+            }
+        }
+    }
 
     #[test]
     fn no_bytes_cause_a_panic_or_a_message_that_cannot_be_stored(
