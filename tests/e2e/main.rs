@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod audit;
+mod bad_input;
 mod command_line;
 mod firewalls;
 mod guests;

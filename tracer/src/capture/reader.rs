@@ -1,6 +1,8 @@
 //! Opens captures. They come from strangers' bug reports, so nothing in them is trusted.
 
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -12,8 +14,13 @@ use super::{Body, Capture, Event, FORMAT, Header};
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const LONGEST_LINE: u64 = 4 << 20;
-/// Unpacked text may be this many times the file's size, beyond a first [`LONGEST_LINE`] or two.
+/// Unpacked text may be this many times what has been read of the file, beyond a first
+/// [`LONGEST_LINE`] or two. The file's whole size would let a large bomb fill memory first.
 const MOST_EXPANSION: u64 = 200;
+/// A shorter line counts as this long, since it takes time and memory all the same.
+const LEAST_LINE_COST: u64 = 64;
+/// 128 MiB, the most that `zstd` itself unpacks unasked.
+const WINDOW_LOG: u32 = 27;
 const NO_CAPTURE: &str = "it is not a ranksnoop capture. Give the .jsonl.zst files that \
                           `ranksnoop run` wrote, or their folder";
 
@@ -89,27 +96,23 @@ fn starts_like_one(path: &Path) -> bool {
 fn unpacked<'a>(file: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
     let mut file = BufReader::new(file);
     Ok(if file.fill_buf()?.starts_with(&ZSTD_MAGIC) {
-        Box::new(BufReader::new(zstd::Decoder::with_buffer(file)?))
+        let mut decoder = zstd::Decoder::with_buffer(file)?;
+        decoder.window_log_max(WINDOW_LOG)?;
+        Box::new(BufReader::new(decoder))
     } else {
         Box::new(file)
     })
 }
 
 fn open(path: &Path) -> Result<(Capture, Option<String>)> {
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    // A pipe has no size to compare with.
-    read(file, if metadata.is_file() { metadata.len() } else { 16 << 20 })
+    read(File::open(path)?)
 }
 
 /// The capture, and what was wrong with the part that could not be read.
-fn read(file: impl Read, size: u64) -> Result<(Capture, Option<String>)> {
-    let mut lines = Lines {
-        text: unpacked(file)?,
-        line: Vec::new(),
-        number: 0,
-        allowance: size.saturating_mul(MOST_EXPANSION).saturating_add(2 * LONGEST_LINE),
-    };
+fn read(file: impl Read) -> Result<(Capture, Option<String>)> {
+    let taken = &Cell::new(0);
+    let text = unpacked(Counted { file, taken })?;
+    let mut lines = Lines { text, line: Vec::new(), number: 0, taken, given: 0 };
     let header = header(&mut lines)?;
     let (mut events, mut damage) = (Vec::<Event>::new(), None);
     loop {
@@ -133,7 +136,10 @@ fn read(file: impl Read, size: u64) -> Result<(Capture, Option<String>)> {
 }
 
 fn header(lines: &mut Lines) -> Result<Header> {
-    let line = lines.next().ok().flatten().context(NO_CAPTURE)?;
+    let line = match lines.next() {
+        Err(error) if error.is::<HugeWindow>() => return Err(error),
+        line => line.ok().flatten().context(NO_CAPTURE)?,
+    };
     if line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff") {
         bail!("it is UTF-16 text. Give the original .jsonl.zst file, or save it as UTF-8");
     }
@@ -146,11 +152,38 @@ fn header(lines: &mut Lines) -> Result<Header> {
     serde_json::from_value(value).context("its first line is damaged; copy the file again")
 }
 
+#[derive(Debug)]
+struct HugeWindow;
+
+impl fmt::Display for HugeWindow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("its zstd window is over the limit of 128 MiB. Give the original file")
+    }
+}
+
+/// The zstd crate passes on only the text of its errors.
+fn unpacking_error(error: io::Error) -> anyhow::Error {
+    if error.to_string().contains("too much memory") { anyhow!(HugeWindow) } else { error.into() }
+}
+
+struct Counted<'a, R> {
+    file: R,
+    taken: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer).inspect(|length| self.taken.update(|taken| taken + *length as u64))
+    }
+}
+
 struct Lines<'a> {
     text: Box<dyn BufRead + 'a>,
     line: Vec<u8>,
     number: u64,
-    allowance: u64,
+    /// Bytes read from the file, and the cost of the lines made of them.
+    taken: &'a Cell<u64>,
+    given: u64,
 }
 
 impl Lines<'_> {
@@ -159,15 +192,17 @@ impl Lines<'_> {
         loop {
             self.line.clear();
             self.number += 1;
-            let length =
-                (&mut self.text).take(LONGEST_LINE).read_until(b'\n', &mut self.line)? as u64;
+            let read = (&mut self.text).take(LONGEST_LINE).read_until(b'\n', &mut self.line);
+            let length = read.map_err(unpacking_error)? as u64;
             if length == 0 {
                 return Ok(None);
             }
             ensure!(length < LONGEST_LINE, "line {} is over the limit of 4 MiB", self.number);
-            self.allowance = self.allowance.checked_sub(length).with_context(|| {
-                format!("it unpacks to over {MOST_EXPANSION} times its size, which no capture does")
-            })?;
+            self.given += length.max(LEAST_LINE_COST);
+            ensure!(
+                self.given <= self.taken.get() * MOST_EXPANSION + 2 * LONGEST_LINE,
+                "it unpacks to over {MOST_EXPANSION} times its size, which no capture does"
+            );
             if !self.trimmed().is_empty() {
                 return Ok(Some(self.trimmed()));
             }
@@ -181,6 +216,10 @@ impl Lines<'_> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     const TEXT: &str = concat!(
@@ -191,7 +230,7 @@ mod tests {
     );
 
     fn parse(bytes: &[u8]) -> Result<(Capture, Option<String>)> {
-        read(bytes, bytes.len() as u64)
+        read(bytes)
     }
 
     fn packed(text: &str) -> Vec<u8> {
@@ -227,5 +266,78 @@ mod tests {
         assert!(refusal(&packed(&(TEXT.to_owned() + &"x".repeat(5 << 20)))).contains("4 MiB"));
         let blank_lines = (" ".repeat(1 << 20) + "\n").repeat(20);
         assert!(refusal(&packed(&(TEXT.to_owned() + &blank_lines))).contains("200 times"));
+    }
+
+    #[test]
+    fn a_bomb_is_refused_long_before_its_end() {
+        let frame = packed(&"\n".repeat(1 << 20));
+        let bomb = [packed(TEXT), frame.repeat(100_000)].concat();
+        let mut unread = &bomb[..];
+        assert!(read(&mut unread).unwrap_err().to_string().contains("200 times"));
+        assert!(bomb.len() - unread.len() < 64 << 10);
+    }
+
+    #[test]
+    fn a_huge_window_is_refused_in_any_frame() {
+        let frame_with_window =
+            |log: u8| [&ZSTD_MAGIC[..], &[0, (log - 10) << 3, 1, 0, 0]].concat();
+        assert!(parse(&[frame_with_window(27), packed(TEXT)].concat()).is_ok());
+        for log in [28, 31, 41] {
+            for frames in
+                [[frame_with_window(log), packed(TEXT)], [packed(TEXT), frame_with_window(log)]]
+            {
+                let refusal = parse(&frames.concat()).unwrap_err().to_string();
+                assert!(refusal.contains("128 MiB"), "{refusal}");
+            }
+        }
+    }
+
+    /// The text of a real run.
+    fn stored() -> String {
+        let folder =
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/captures/format-1/self-connect");
+        let file = File::open(&files_in(folder.as_ref()).unwrap()[0]).unwrap();
+        String::from_utf8(zstd::decode_all(file).unwrap()).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_cut_keeps_a_prefix_and_is_marked(frame in 50..3000usize, pack: bool, cut: Index) {
+            let text = stored();
+            let as_saved = |part: &[u8]| if pack { zstd::bulk::compress(part, 3).unwrap() } else { part.into() };
+            let whole: Vec<_> = text.trim_end().as_bytes().chunks(frame).flat_map(as_saved).collect();
+            let events = parse(&whole).unwrap().0.events;
+            prop_assert_eq!(events.len(), text.lines().count() - 1);
+            if let Ok((part, _)) = parse(&whole[..cut.index(whole.len())]) {
+                prop_assert!(events.starts_with(&part.events) && part.cut_off);
+            }
+        }
+
+        #[test]
+        fn a_damaged_line_costs_only_itself(line: Index, place: Index, junk: Vec<u8>) {
+            let text = stored();
+            let mut events = parse(text.as_bytes()).unwrap().0.events;
+            let mut lines: Vec<Vec<u8>> = text.lines().map(Vec::from).collect();
+            let index = line.index(events.len());
+            let damaged = &mut lines[index + 1];
+            damaged.truncate(place.index(damaged.len()));
+            damaged.extend(junk.into_iter().filter(|byte| *byte != b'\n').chain([0]));
+            events.remove(index);
+            let (capture, damage) = parse(&lines.join(&b'\n')).unwrap();
+            prop_assert!(capture.events == events && capture.cut_off && capture.damaged);
+            prop_assert_eq!(damage, Some(format!("line {} is damaged", index + 2)));
+        }
+
+        #[test]
+        fn a_flipped_bit_never_passes_for_a_shorter_whole(place: Index, bit in 0..8u8) {
+            let text = stored();
+            let mut file: Vec<_> = text.split_inclusive('\n').flat_map(packed).collect();
+            *place.get_mut(&mut file) ^= 1 << bit;
+            if let Ok((capture, _)) = parse(&file) {
+                prop_assert!(capture.cut_off || capture.events.len() == text.lines().count() - 1);
+            }
+        }
     }
 }
