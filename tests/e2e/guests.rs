@@ -1,25 +1,86 @@
 //! The same binary on Debian's kernels, under QEMU.
 
+use std::time::Instant;
+
+use serde_json::Value;
+
 use crate::support::guest::Guest;
-use crate::support::provided;
+use crate::support::{Outcome, provided};
+
+const MODULES: &str = "crc32c_generic veth bridge nft_chain_nat nft_redir tcp_diag";
+
+/// A part of the guest's script, and what its output must show.
+struct Step {
+    name: &'static str,
+    script: &'static str,
+    check: fn(&str),
+}
+
+const STEPS: &[Step] = &[
+    Step {
+        name: "demo",
+        script: "ranksnoop doctor && ranksnoop demo",
+        check: |output| {
+            says(output, &["received 80 bytes and read 80", "table `inet av`", "\nstatus 0"]);
+        },
+    },
+    Step {
+        name: "a port that is only bound",
+        script: "mkfifo ready; ranksnoop internal act bind 0.0.0.0:29500 >ready & read line <ready
+                 ranksnoop run -- ranksnoop internal act gloo-rank 0 127.0.0.1:29500; kill $!",
+        check: |output| says(output, &["bound to 0.0.0.0:29500, without listening"]),
+    },
+    Step {
+        name: "a healthy run",
+        script: "ip link add eth0 up type veth peer name eth1; ip link set eth1 up
+                 ip address add 10.0.0.1/24 dev eth0
+                 ranksnoop probe --backend bootstrap --max-bytes 16K --timeout 300 --format json",
+        check: |output| {
+            let report = report_in(output);
+            report.is_clean();
+            assert_eq!(report.column("ranks", "rank"), ["0", "1"]);
+            assert!(report.protocols().contains("nccl-bootstrap"), "{:?}", report.protocols());
+            assert_eq!(report.json["probe"]["completed"], true);
+            says(output, &["\nstatus 0"]);
+        },
+    },
+];
+
+#[track_caller]
+fn says(output: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(output.contains(phrase), "the guest did not say {phrase:?}");
+    }
+}
+
+fn report_in(output: &str) -> Outcome {
+    let start = output.find("\n{\n").expect("a JSON report");
+    let mut values = serde_json::Deserializer::from_str(&output[start..]).into_iter::<Value>();
+    Outcome { json: values.next().unwrap().unwrap(), text: output.into() }
+}
 
 #[test]
-fn each_kernel_records_and_names_the_founding_faults() {
+fn each_kernel_tells_faults_from_a_healthy_run() {
+    let in_own_folder = |Step { script, .. }: &Step| {
+        format!("echo '=== step'; (cd $(mktemp -d); {script}); echo status $?\n")
+    };
+    let steps: String = STEPS.iter().map(in_own_folder).collect();
+    let mut failures = Vec::new();
     for kernel in provided("RANKSNOOP_TEST_KERNELS") {
-        let modules = "crc32c_generic veth bridge nft_chain_nat nft_redir tcp_diag";
-        let output = Guest::new(&kernel, modules, &["ip", "nft"]).run(
-            "uname -r; ranksnoop doctor; ranksnoop demo
-             mkfifo /ready; ranksnoop internal act bind 0.0.0.0:29500 >/ready & read line </ready
-             ranksnoop run -- ranksnoop internal act gloo-rank 0 127.0.0.1:29500",
-        );
-        assert!(!kernel.ends_with("kernel-bullseye") || output.contains("5.10.0-"));
-        for phrase in [
-            "5 of 5 planted faults named",
-            "received 80 bytes and read 80",
-            "table `inet av`",
-            "bound to 0.0.0.0:29500, without listening",
-        ] {
-            assert!(output.contains(phrase), "{} did not say {phrase:?}", kernel.display());
+        let (guest, started) = (Guest::new(&kernel, MODULES, &["ip", "nft"]), Instant::now());
+        let release = guest.release().to_owned();
+        let output =
+            guest.run(&format!("uname -rm; grep -m1 KernelPageSize /proc/1/smaps\n{steps}"));
+        let mut parts = output.split("=== step");
+        says(parts.next().unwrap(), &[&release]);
+        for step in STEPS {
+            let part = parts.next().unwrap_or_default();
+            // One kernel's failure must not hide how the others fare.
+            if std::panic::catch_unwind(|| (step.check)(part)).is_err() {
+                failures.push(format!("{release}: {}", step.name));
+            }
         }
+        println!("{release} took {:.0?}", started.elapsed());
     }
+    assert_eq!(failures, [""; 0]);
 }

@@ -1,4 +1,5 @@
-//! A QEMU guest with no network, whose only disk is an initramfs made of this machine's programs.
+//! A QEMU guest with no network, whose only disk is an initramfs made of this machine's programs,
+//! or of the aarch64 ones that `cargo xtask vm` provides.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,10 +7,51 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::RANKSNOOP;
+use super::{RANKSNOOP, provided};
+
+#[derive(Clone, Copy)]
+enum Architecture {
+    X86_64,
+    Aarch64,
+}
+
+impl Architecture {
+    fn of(release: &str) -> Self {
+        if release.contains("-arm64") { Self::Aarch64 } else { Self::X86_64 }
+    }
+
+    /// A script that copies busybox, a shell, ranksnoop and `programs`, with their libraries.
+    fn copy(self, programs: &str) -> String {
+        match self {
+            Self::X86_64 => format!(
+                "cp /bin/busybox busybox/
+                 for program in sh {programs} {RANKSNOOP}; do
+                     cp -L $(command -v $program) bin/
+                     for library in $(ldd bin/${{program##*/}} | grep -o '/[^ ]*'); do cp -L --parents $library .; done
+                 done"
+            ),
+            Self::Aarch64 => format!(
+                "from={}/usr; cp $from/bin/busybox busybox/; cp {} bin/
+                 for program in sh {programs}; do cp -L $(PATH=$from/bin:$from/sbin command -v $program) bin/; done
+                 mkdir lib; cp -a $from/lib/aarch64-linux-gnu/*.so* lib/",
+                provided("RANKSNOOP_TEST_ARM64_USERLAND")[0].display(),
+                provided("RANKSNOOP_TEST_ARM64_BINARY")[0].display()
+            ),
+        }
+    }
+
+    /// The emulator, and the kernel's name for its serial port.
+    fn machine(self) -> (&'static str, &'static str) {
+        match self {
+            Self::X86_64 => ("qemu-system-x86_64", "ttyS0"),
+            Self::Aarch64 => ("qemu-system-aarch64 -machine virt -cpu neoverse-n1", "ttyAMA0"),
+        }
+    }
+}
 
 pub struct Guest {
     kernel: PathBuf,
+    release: String,
     root: TempDir,
 }
 
@@ -34,22 +76,26 @@ impl Guest {
     /// `kernel` is an unpacked Debian kernel package.
     pub fn new(kernel: &Path, modules: &str, programs: &[&str]) -> Self {
         let root = tempfile::tempdir().unwrap();
-        let (folder, programs) = (kernel.display(), programs.join(" "));
+        let release = sh(kernel, "ls lib/modules").trim().to_owned();
+        let (folder, copy) =
+            (kernel.display(), Architecture::of(&release).copy(&programs.join(" ")));
         sh(
             root.path(),
             &format!(
-                "mkdir -p bin busybox usr/bin etc dev proc sys tmp modules; touch etc/hosts; cp /bin/busybox busybox/
-                 for program in sh {programs} {RANKSNOOP}; do
-                     cp -L $(command -v $program) bin/
-                     for library in $(ldd bin/${{program##*/}} | grep -o '/[^ ]*'); do cp -L --parents $library .; done
-                 done
-                 modprobe -d {folder} -S $(ls {folder}/lib/modules) --all --show-depends {modules} |
+                "mkdir -p bin busybox usr/bin etc dev proc sys tmp modules; touch etc/hosts
+                 {copy}
+                 modprobe -d {folder} -S {release} --all --show-depends {modules} |
                  awk '$1 == \"insmod\" && !seen[$2]++ {{print $2}}' | while read module; do
                      cp $module modules/; echo /modules/${{module##*/}} >> modules/order
                  done"
             ),
         );
-        Self { kernel: kernel.into(), root }
+        Self { kernel: kernel.into(), release, root }
+    }
+
+    /// What `uname -r` gives in the guest.
+    pub fn release(&self) -> &str {
+        &self.release
     }
 
     /// Boots, runs the script as root and gives what it printed.
@@ -64,12 +110,13 @@ impl Guest {
              poweroff -f\n"
         );
         fs::write(self.root.path().join("init"), init).unwrap();
+        let (qemu, console) = Architecture::of(&self.release).machine();
         let output = sh(
             self.root.path(),
             &format!(
                 "chmod 755 . init; find . ! -name initrd | cpio -o -H newc --quiet > initrd
-                 timeout 900 qemu-system-x86_64 -accel tcg -m 1024 -nic none -nographic -no-reboot \
-                     -kernel {}/boot/vmlinuz-* -initrd initrd -append 'console=ttyS0 quiet panic=-1 mitigations=off'",
+                 timeout 900 {qemu} -accel tcg -m 1024 -nic none -nographic -no-reboot \
+                     -kernel {}/boot/vmlinuz-* -initrd initrd -append 'console={console} quiet panic=-1 mitigations=off'",
                 self.kernel.display()
             ),
         );
