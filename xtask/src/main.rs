@@ -1,11 +1,14 @@
 //! `cargo xtask`: every command installs what it needs first.
 
+mod cross;
 mod ebpf;
+mod fuzz;
 mod guest;
 mod install;
 #[path = "../../tracer-ebpf/source_hash.rs"]
 mod source_hash;
 mod suites;
+mod vm;
 
 use std::path::Path;
 
@@ -24,6 +27,15 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Fuzz the wire decoders, the capture reader and the diagnosis
+    Fuzz {
+        /// One target; all of them by default
+        #[arg(value_enum)]
+        target: Option<fuzz::Target>,
+        /// How long to run each target
+        #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
     /// Run NCCL's collectives on this machine's GPUs. NCCL_LIB may name the library
     Gpu,
     /// Run rustfmt, clippy and the Python checks, with warnings denied
@@ -36,6 +48,12 @@ enum Task {
         /// Arguments for the test programs, such as a name to filter by
         arguments: Vec<String>,
     },
+    /// Boot Debian's kernels under QEMU, and diagnose planted faults on each
+    Vm {
+        /// One architecture; both by default
+        #[arg(value_enum)]
+        architecture: Option<vm::Architecture>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -47,8 +65,10 @@ fn main() -> Result<()> {
             Ok(cmd!(sh, "cargo run --locked --release -- demo").run()?)
         }
         Task::Ebpf { check } => ebpf::build(&sh, check),
+        Task::Fuzz { target, seconds } => fuzz::run(&sh, target, seconds),
         Task::Gpu => suites::gpu(&sh),
         Task::Lint => suites::lint(&sh),
         Task::Test { full, arguments } => suites::test(&sh, full, &arguments),
+        Task::Vm { architecture } => vm::run(&sh, architecture),
     }
 }

@@ -52,7 +52,8 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
 
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    let everything = ["--workspace", "--all-targets", "--features", "ranksnoop-fuzz/targets"];
+    cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     let python =
         install::venv(sh, "ruff-0.17.8-mypy-2.5.0", &["ruff==0.17.8", "mypy==2.5.0"])?.join("bin");
