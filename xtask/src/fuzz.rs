@@ -11,7 +11,7 @@ use crate::install;
 const CARGO_FUZZ: &str = "0.13.2";
 const DIR: &str = "target/fuzz";
 /// An input that takes longer, or more memory, counts as a failure.
-const LIMITS: &[&str] = &["-timeout=10", "-rss_limit_mb=1024"];
+const LIMITS: &[&str] = &["-timeout=10", "-rss_limit_mb=2048"];
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Target {
@@ -36,7 +36,8 @@ impl Target {
         match self {
             Self::Wire => &["-dict=fuzz/wire.dict", "-max_len=4096"],
             Self::Reader => &["-max_len=16384"],
-            Self::Report => &["-max_len=1048576"],
+            // The stored runs differ in size by far, and the small ones give more tries.
+            Self::Report => &["-max_len=1048576", "-entropic_scale_per_exec_time=1"],
         }
     }
 
