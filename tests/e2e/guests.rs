@@ -44,6 +44,39 @@ const STEPS: &[Step] = &[
             says(output, &["\nstatus 0"]);
         },
     },
+    Step {
+        name: "attach --all",
+        script: "rank() {
+                     RANK=$1 WORLD_SIZE=2 MASTER_ADDR=$2 MASTER_PORT=$3 \
+                         exec $4 ranksnoop internal act gloo-rank $1 $2:$3 >>ranks.log 2>&1
+                 }
+                 listens() { until grep -q :$(printf %04X $1) /proc/net/tcp*; do sleep 0.2; done; }
+                 echo 10.1.0.1 guest >/etc/hosts; mkdir -p /run /var/run
+                 ip netns add far; ip link add near up type veth peer name eth0 netns far
+                 ip address add 10.1.0.1/24 dev near
+                 ip -n far address add 10.1.0.2/24 dev eth0; ip -n far link set eth0 up
+                 nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }
+                      add rule inet wall in ip saddr 10.1.0.2 tcp dport 29700 drop'
+                 ranksnoop internal act listen 0.0.0.0:8080 >/dev/null 2>&1 & listens 8080
+                 rank 0 10.1.0.1 29700 & listens 29700
+                 rank 1 10.1.0.1 29700 'ip netns exec far' &
+                 rank 1 127.0.0.1 29600 &
+                 ranksnoop attach --all --duration 15 --format json",
+        check: |output| {
+            let report = report_in(output);
+            let mut codes = report.column("findings", "code");
+            codes.sort();
+            assert_eq!(codes, ["firewall-blocked", "no-listener"]);
+            let jobs = report.column("findings", "job");
+            assert_ne!(jobs[0], jobs[1]);
+            let ranks_of = |job| report.column("ranks", "job").iter().filter(|of| *of == job).count();
+            let mut sizes: Vec<_> = jobs.iter().map(ranks_of).collect();
+            sizes.sort();
+            assert_eq!(sizes, [1, 2]);
+            assert!(!report.json.to_string().contains(":8080"));
+            says(output, &["attached to 3 processes", "table `inet wall`", "\nstatus 1"]);
+        },
+    },
 ];
 
 #[track_caller]
