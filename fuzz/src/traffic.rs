@@ -11,6 +11,10 @@ pub fn check(input: &[u8]) {
     if let Some(address) = wire::sockaddr(input) {
         assert_eq!(wire::sockaddr(&wire::sockaddr_bytes(address)), Some(address));
     }
+    if let Some(packet) = wire::dns::packet(input) {
+        // A byte that is not UTF-8 becomes three.
+        assert!(packet.name.len() <= 3 * input.len(), "{packet:?}");
+    }
     let (mut conversation, mut offsets) = (Conversation::default(), [0u64; 2]);
     for call in input.split(|byte| *byte == NEXT_CALL) {
         let Some((&shape, bytes)) = call.split_first() else { continue };
@@ -30,6 +34,6 @@ pub fn check(input: &[u8]) {
 
 fn can_be_stored(message: &Message) {
     let line = serde_json::to_string(message).expect("a message that can be written");
-    assert!(line.len() < 8192, "{line}");
+    assert!(line.len() < 32 << 10, "{line}");
     assert_eq!(serde_json::from_str::<Message>(&line).ok().as_ref(), Some(message), "{line}");
 }

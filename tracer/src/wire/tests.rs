@@ -205,6 +205,14 @@ fn listener() -> impl Strategy<Value = SocketAddr> {
     (any::<IpAddr>(), 1..=u16::MAX).prop_map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port))
 }
 
+/// A DNS packet with one question, of type `kind`.
+fn dns_packet(id: u16, flags: u16, name: &str, kind: u16) -> Vec<u8> {
+    let header = [id, flags, 1, 1, 0, 0].map(u16::to_be_bytes).concat();
+    let labels =
+        name.split('.').flat_map(|label| [&[label.len() as u8], label.as_bytes()].concat());
+    [header, labels.collect(), vec![0], kind.to_be_bytes().into()].concat()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -252,6 +260,52 @@ proptest! {
                     prop_assert!(keys.iter().all(|key| key.starts_with('/')), "{:?}", keys);
                 }
             }
+        }
+    }
+
+    #[test]
+    fn a_dns_question_reads_back_whole_or_not_at_all(
+        id: u16,
+        flags: u16,
+        name in "[a-zA-Z0-9-]{1,63}(\\.[a-zA-Z0-9-]{1,20}){0,4}",
+        records: Vec<u8>,
+    ) {
+        let question = dns_packet(id, flags, &name, 1);
+        let packet = dns::packet(&[&question[..], &records].concat()).unwrap();
+        prop_assert_eq!((packet.id, packet.name), (id, name.to_ascii_lowercase()));
+        prop_assert_eq!(packet.resolution.is_some(), flags >= 0x8000);
+        prop_assert!((0..question.len()).all(|cut| dns::packet(&question[..cut]).is_none()));
+    }
+
+    #[test]
+    fn a_reverse_look_up_names_its_address(ip: IpAddr) {
+        let name = match ip {
+            IpAddr::V4(ip) => format!("{}.in-addr.arpa", std::net::Ipv4Addr::from(ip.to_bits().swap_bytes())),
+            IpAddr::V6(ip) => {
+                let digits = format!("{:032x}", ip.to_bits());
+                digits.chars().rev().flat_map(|digit| [digit, '.']).collect::<String>() + "ip6.arpa"
+            }
+        };
+        let packet = dns::packet(&dns_packet(1, 0, &name, 12)).unwrap();
+        prop_assert_eq!(packet.name, ip.to_canonical().to_string());
+    }
+
+    #[test]
+    fn a_damaged_dns_packet_says_nothing_of_its_records(place: prop::sample::Index, byte: u8) {
+        let mut packet = dns_packet(7, 0x8180, "node0.cluster", 16);
+        *place.get_mut(&mut packet) = byte;
+        // A pointer to the question, and a text record beyond the reach of any one label.
+        packet.extend(bytes(&format!("0001 c00c 0010 z64 '{SECRET}")));
+        prop_assert!(dns::packet(&packet).is_none_or(|packet| !packet.name.contains(SECRET)));
+    }
+
+    #[test]
+    fn a_proxy_request_cut_anywhere_keeps_no_password(user in "[a-z]{1,8}", reported in 1..80usize) {
+        let line = format!("GET http://{user}:{SECRET}@node0:8080/{SECRET} HTTP/1.1\r\n");
+        for message in decode(&[(Client, line.into())], usize::MAX, reported) {
+            let foreign = Message::Foreign { protocol: "http".into() };
+            let request = Message::ProxyRequest { host: "node0".into(), port: 8080 };
+            prop_assert!(message == foreign || message == request, "{:?}", message);
         }
     }
 
