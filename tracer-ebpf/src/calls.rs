@@ -9,10 +9,10 @@ use ranksnoop_ebpf::{Call, Field, Kind};
 
 use crate::data::{self, EAGAIN};
 use crate::kernel::{Registers, copy_from_user};
-use crate::limits;
 use crate::maps::launch_of;
 use crate::sockets::{behind, in_scope, inode_of, is_tcp, report};
 use crate::tasks::{current_pid, introduce};
+use crate::{limits, lookups};
 
 const EINPROGRESS: i32 = 115;
 
@@ -45,6 +45,12 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
     }
     let call = registers.call();
     if call == Call::Other {
+        return 0;
+    }
+    if call == Call::Close {
+        if registers.is_native() {
+            lookups::closed(registers.argument::<0>());
+        }
         return 0;
     }
     let pid = current_pid();

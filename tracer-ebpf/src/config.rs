@@ -84,7 +84,7 @@ fields! {
 #[repr(u8)]
 pub enum Call {
     Other,
-    /// This and the next two are known only while every call is traced.
+    /// This and [`Self::Control`] are known only while every call is traced.
     Create,
     Close,
     /// Any other call on a socket that moves no data.

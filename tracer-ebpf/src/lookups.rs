@@ -1,17 +1,40 @@
 //! The job's DNS queries and their answers, reached from `sys_exit`.
 //!
 //! Resolvers connect a UDP socket to port 53, and glibc sends its two questions in one call.
+//! It gives up, even on an ICMP error, by closing the socket, so that close is reported too.
 
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::LruHashMap;
 use ranksnoop_ebpf::{Call, DataRecord, FIRST_BYTES, Field, Kind};
 
 use crate::calls::Returned;
 use crate::data::{EAGAIN, MMSGHDR_LENGTH, MMSGHDR_SIZE, MSGHDR_IOV, WithBytes};
 use crate::kernel::{Object, copy_from_user, user};
 use crate::maps::emit;
-use crate::tasks::introduce;
+use crate::tasks::{current_pid, introduce};
 
 const IPPROTO_UDP: u16 = 17;
 const DNS_PORT: u16 = 53u16.to_be();
+const EBADF: i64 = 9;
+
+/// The sockets that queries went out on, by [`key`]. A closed descriptor leads nowhere.
+#[map]
+static ASKING: LruHashMap<u64, u64> = LruHashMap::with_max_entries(1024, 0);
+
+#[inline(always)]
+fn key(descriptor: u64) -> u64 {
+    bpf_get_current_pid_tgid() & !0xffff_ffff | u64::from(descriptor as u32)
+}
+
+#[inline(always)]
+pub fn closed(descriptor: u64) {
+    // SAFETY: the map is preallocated, so a value stays readable after its removal.
+    if let Some(&sock) = unsafe { ASKING.get(key(descriptor)) } {
+        let _ = ASKING.remove(key(descriptor));
+        report(Kind::Answer, current_pid(), Object(sock), 0, -EBADF);
+    }
+}
 
 #[inline(always)]
 pub fn moved(returned: &Returned, sock: Object, sending: bool) {
@@ -22,6 +45,7 @@ pub fn moved(returned: &Returned, sock: Object, sending: bool) {
         return;
     }
     introduce(returned.pid);
+    let _ = ASKING.insert(key(returned.argument::<0>()), sock.0, 0);
     let kind = if sending { Kind::Query } else { Kind::Answer };
     let (buffer, result) = (returned.argument::<1>(), returned.result);
     let first_part = |header: u64| user::<u64>(user(header + MSGHDR_IOV));

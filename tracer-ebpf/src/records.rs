@@ -83,7 +83,7 @@ pub struct DataRecord {
     pub head: Head,
     pub sock: u64,
     /// Position in this direction of the stream. What no record covers is a gap.
-    /// For DNS, the errno of a call that failed.
+    /// For DNS, the errno of a call that failed, or EBADF for the socket's close.
     pub offset: u64,
     pub length: u64,
 }

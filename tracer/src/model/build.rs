@@ -205,7 +205,7 @@ impl<'c> Reader<'_, 'c> {
                 self.model[host].port_uses.push(PortUse { at, taken, time_wait });
             }
             Body::Traffic(traffic) => {
-                drop(self.traffic.insert((traffic.netns, traffic.from, traffic.to), (at, traffic)))
+                self.traffic.insert((traffic.netns, traffic.from, traffic.to), (at, traffic));
             }
             Body::Lost { stage, count } => {
                 self.lost = self.lost.saturating_add(*count);

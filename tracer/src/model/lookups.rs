@@ -5,8 +5,6 @@ use std::time::Duration;
 use super::{Model, Moment, Process, ProcessRef};
 use crate::capture::{Lookup, Resolution};
 
-/// The resolver's default. Nothing shows when it gives up, except what the process does next.
-const TIMEOUT: Duration = Duration::from_secs(5);
 /// The two questions about one name are asked within this of each other.
 const TOGETHER: Duration = Duration::from_millis(50);
 
@@ -47,7 +45,8 @@ impl Model {
             let next_deed =
                 deeds.get(deeds.partition_point(|deed| *deed < *from + TOGETHER)).unwrap_or(from);
             let until = match lookup.outcome {
-                Resolution::Unanswered => (*from + took.max(TIMEOUT)).min(*next_deed),
+                // A library that keeps its socket may have given up long before.
+                Resolution::Unanswered => (*from + took).min(*next_deed),
                 _ => *from + took,
             };
             match waits.last_mut().filter(|last| *from <= last.until + TOGETHER) {

@@ -44,7 +44,7 @@ pub fn split(captures: &[Capture]) -> Vec<Vec<&Capture>> {
     // Hosts that never reached each other go with the run that started nearest in time.
     let mut hosts = vec![HashSet::new(); captures.len()];
     for (host, indexes) in by_host {
-        indexes.into_iter().for_each(|index| drop(hosts[runs.leader(index)].insert(host)));
+        indexes.into_iter().for_each(|index| _ = hosts[runs.leader(index)].insert(host));
     }
     let clocks = clock::align(&captures);
     let mut starts: Vec<_> = (0..captures.len())

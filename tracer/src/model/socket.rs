@@ -366,7 +366,7 @@ impl Socket {
             self.left_first.get_or_insert(at);
         }
         match state {
-            FinWait1 | LastAck => drop(self.finished.get_or_insert(at)),
+            FinWait1 | LastAck => _ = self.finished.get_or_insert(at),
             Closed => {
                 self.closed.get_or_insert(at);
                 let reset = self.reset_sent.or(self.reset_received).is_some();

@@ -72,7 +72,7 @@ pub fn config(btf: &[u8], pid_namespace: u32, hooks: Hooks) -> Result<Config> {
         *slot = offset("pt_regs", register)?;
     }
     for (number, _, call) in SOCKET_CALLS {
-        if matches!(hooks, Hooks::Calls { .. }) || *call as u8 >= Call::Bind as u8 {
+        if matches!(hooks, Hooks::Calls { .. }) || !matches!(call, Call::Create | Call::Control) {
             config.calls[*number as usize] = *call as u8;
         }
     }

@@ -8,8 +8,8 @@ use ranksnoop_ebpf::DataRecord;
 use crate::capture::{Body, Event, HostTime, Lookup, ProcessId, Question, Resolution};
 use crate::wire::dns;
 
-/// A query is reported as unanswered after this long, and again if an answer comes after all.
-const OVERDUE_MS: u32 = 1000;
+/// A query is reported as unanswered from this age on. No resolver's timeout is shorter.
+const OVERDUE_MS: u32 = 900;
 /// No resolver library waits longer.
 const FORGOTTEN_MS: u32 = 30_000;
 
@@ -39,7 +39,6 @@ impl Names {
 struct Pending {
     asked: HostTime,
     lookup: Lookup,
-    reported: bool,
 }
 
 impl Pending {
@@ -67,32 +66,37 @@ impl Lookups {
         out: &mut Vec<Event>,
     ) -> Option<()> {
         let t = HostTime(record.head.time);
+        let on_socket = (record.sock, 0)..=(record.sock, u16::MAX);
         if record.offset != 0 {
-            let failed =
-                self.0.extract_if((record.sock, 0)..=(record.sock, u16::MAX), |_, pending| {
-                    !pending.reported
-                });
-            out.extend(failed.map(|(_, pending)| pending.conclude(Resolution::NoResolver, t)));
+            for (_, pending) in self.0.extract_if(on_socket, |_, _| true) {
+                let overdue = pending.waited(t) >= OVERDUE_MS;
+                out.push(pending.conclude(
+                    if overdue { Resolution::Unanswered } else { Resolution::NoResolver },
+                    t,
+                ));
+            }
             return None;
         }
         let packet = dns::packet(bytes).filter(|packet| packet.question != Question::Other)?;
         let key = (record.sock, packet.id);
         if let Some(outcome) = packet.resolution {
             out.push(self.0.remove(&key)?.conclude(outcome, t));
+            // glibc does not wait for the other answer of a server that has failed.
+            let abandoned = self.0.extract_if(on_socket, |_, _| outcome == Resolution::Failed);
+            out.extend(abandoned.map(|(_, pending)| pending.conclude(outcome, t)));
             return None;
         }
         let (name, question) = (names.own(&packet.name)?.into(), packet.question);
         let lookup =
             Lookup { process, name, question, outcome: Resolution::Unanswered, milliseconds: 0 };
-        let earlier = self.0.insert(key, Pending { asked: t, lookup, reported: false })?;
+        let earlier = self.0.insert(key, Pending { asked: t, lookup })?;
         out.push(earlier.conclude(Resolution::Unanswered, t));
         Some(())
     }
 
     pub fn report_overdue(&mut self, now: HostTime, out: &mut Vec<Event>) {
         self.0.retain(|_, pending| {
-            if pending.waited(now) >= OVERDUE_MS && !std::mem::replace(&mut pending.reported, true)
-            {
+            if pending.waited(now) >= OVERDUE_MS {
                 out.push(pending.conclude(Resolution::Unanswered, now));
             }
             pending.waited(now) < FORGOTTEN_MS

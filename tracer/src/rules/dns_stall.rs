@@ -12,8 +12,8 @@ rule! {
     ///
     /// **You may see** a start that takes a multiple of 5 s longer than it should.
     ///
-    /// **How it is found.** Each query is timed until its answer, or until the process does something
-    /// else. It is reported from 2 s in all, and is an error only if the job was stopped or died while
+    /// **How it is found.** Each query is timed until its answer, or until the process gives up on
+    /// it. It is reported from 2 s in all, and is an error only if the job was stopped or died while
     /// it waited.
     ///
     /// **Fix.** List the job's hosts in /etc/hosts, or correct the name servers in /etc/resolv.conf.

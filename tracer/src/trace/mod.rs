@@ -79,7 +79,7 @@ impl Tracer {
             }
             finish.send(())
         });
-        Ok(move || drop((stop.send(()), finished.recv_timeout(PATIENCE))))
+        Ok(move || _ = (stop.send(()), finished.recv_timeout(PATIENCE)))
     }
 
     fn ask(&mut self, request: Request) -> Result<()> {

@@ -103,7 +103,7 @@ impl Details {
             (Some("tcp"), Call::Accept) if record.result >= 0 => self.open(entered, Side::Server),
             (Some("tcp"), Call::Close) => drop(self.connections.remove(&entered.ends.inode)),
             (Some("tcp"), _) if call as u8 > Call::Accept as u8 && record.result > 0 => {
-                drop(self.decode(record, call, data, &mut line))
+                self.decode(record, call, data, &mut line);
             }
             _ => {}
         }
