@@ -1,21 +1,17 @@
 //! `firewall-blocked`.
 
 use crate::support::network::Host;
-use crate::support::{Lab, MASTER, Program, Running, nccl_library};
+use crate::support::{Lab, MASTER, Program, all_succeed, nccl_library, stop_all};
 
 const CODE: &str = "firewall-blocked";
 
 /// Lets new TCP connections pass on the master's port only.
-fn filter(host: &Host, family: &str, hook: &str, action: &str) {
+pub fn filter(host: &Host, family: &str, hook: &str, action: &str) {
     host.sh(&format!(
         "nft 'add table {family} fw; add chain {family} fw wall {{ type filter hook {hook} priority 0; }}
               add rule {family} fw wall tcp dport != 29500 tcp flags & (syn | ack) == syn {action}'"
     ))
     .unwrap();
-}
-
-fn torch(lab: &Lab) -> [Running; 2] {
-    [0, 1].map(|rank| lab.run(rank, Program::train(rank, 2, &[])))
 }
 
 #[test]
@@ -26,9 +22,9 @@ fn only_the_master_port_is_open_and_opening_the_printed_range_works() {
     ] {
         let lab = Lab::new(2);
         filter(&lab[0], "ip", "input", action);
-        let mut ranks = torch(&lab);
+        let mut ranks = lab.train(&[]);
         ranks[1].wait_for("error[firewall-blocked] (likely)");
-        ranks.iter_mut().for_each(Running::stop);
+        stop_all(&mut ranks);
         lab.report().names(CODE, &["node0"]).is("proven").says(&[
             outcome,
             "table `ip fw`, chain `wall`",
@@ -37,7 +33,7 @@ fn only_the_master_port_is_open_and_opening_the_printed_range_works() {
         lab.report_of(1).names(CODE, &[MASTER]);
         lab.forget_captures();
         lab.sh(0, "nft insert rule ip fw wall tcp dport 32768-60999 accept");
-        torch(&lab).iter_mut().for_each(|rank| drop(rank.succeeds()));
+        all_succeed(lab.train(&[]));
     }
 }
 
@@ -52,9 +48,9 @@ fn a_filter_at_the_diallers_end_or_in_between() {
         } else {
             filter(&lab[1], "ip", "output", "drop")
         }
-        let mut ranks = torch(&lab);
+        let mut ranks = lab.train(&[]);
         ranks[1].wait_for_live(CODE);
-        ranks.iter_mut().for_each(Running::stop);
+        stop_all(&mut ranks);
         lab.report().names(CODE, &[host]).says(&[phrase]);
     }
 }
@@ -65,7 +61,7 @@ fn nccls_root_cannot_call_back() {
     filter(&lab[1], "ip", "input", "drop");
     let mut ranks = [0, 1].map(|rank| lab.run(rank, lab.nccl(&library, "job", rank, 2)));
     ranks[0].wait_for_live(CODE);
-    ranks.iter_mut().for_each(Running::stop);
+    stop_all(&mut ranks);
     lab.report().names(CODE, &["node1"]).is("proven");
 }
 
@@ -73,7 +69,7 @@ fn nccls_root_cannot_call_back() {
 fn a_firewall_on_the_host_that_only_dials_out_is_harmless() {
     let lab = Lab::new(2);
     filter(&lab[1], "ip", "input", "drop");
-    torch(&lab).iter_mut().for_each(|rank| drop(rank.succeeds()));
+    all_succeed(lab.train(&[]));
     lab.report().is_clean();
 }
 

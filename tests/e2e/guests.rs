@@ -2,10 +2,8 @@
 
 use std::time::Instant;
 
-use serde_json::Value;
-
-use crate::support::guest::Guest;
-use crate::support::{Outcome, provided};
+use crate::support::guest::{Guest, report_in};
+use crate::support::provided;
 
 const MODULES: &str = "crc32c_generic veth bridge nft_chain_nat nft_redir tcp_diag";
 
@@ -74,9 +72,19 @@ const STEPS: &[Step] = &[
             sizes.sort();
             assert_eq!(sizes, [1, 2]);
             assert!(!report.json.to_string().contains(":8080"));
-            says(output, &["attached to 3 processes", "table `inet wall`", "\nstatus 1"]);
-        },
-    },
+            says(output, &["attached to 3 processes", "table `inet wall`", "\nstatus 1"]); }, },
+Step {
+ name: "attach --cgroup",
+ script: "mount -t cgroup2 cgroup /sys/fs/cgroup; mkdir -p /sys/fs/cgroup/job/task
+                 RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29900 \
+                     ranksnoop internal act gloo-rank 1 127.0.0.1:29900 >/dev/null 2>&1 &
+                 echo $! >/sys/fs/cgroup/job/task/cgroup.procs
+                 ranksnoop attach --cgroup /job --duration 12 --format json",
+ check: |output| {
+   assert_eq!(report_in(output).column("findings", "code"), ["no-listener"]);
+   says(output, &["attached to 1 process;", "127.0.0.1:29900"]);
+ },
+},
 ];
 
 #[track_caller]
@@ -84,12 +92,6 @@ fn says(output: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(output.contains(phrase), "the guest did not say {phrase:?}");
     }
-}
-
-fn report_in(output: &str) -> Outcome {
-    let start = output.find("\n{\n").expect("a JSON report");
-    let mut values = serde_json::Deserializer::from_str(&output[start..]).into_iter::<Value>();
-    Outcome { json: values.next().unwrap().unwrap(), text: output.into() }
 }
 
 #[test]

@@ -1,16 +1,8 @@
 //! Working jobs, with all the errors that a healthy start-up is full of, are `clean`.
 
 use crate::support::{
-    Lab, MASTER, Outcome, PYTHON, Program, RANKSNOOP, Running, in_tests, nccl_libraries, torch,
-    wait_until,
+    Lab, MASTER, Outcome, PYTHON, Program, RANKSNOOP, all_succeed, in_tests, nccl_libraries, torch,
 };
-
-fn all_succeed(jobs: impl IntoIterator<Item = Running>) {
-    for mut job in jobs.into_iter().collect::<Vec<_>>() {
-        let output = job.succeeds();
-        assert!(!output.contains("error[") && !output.contains("warning["), "{output}");
-    }
-}
 
 #[track_caller]
 fn clean_torch_job(lab: &Lab, ranks: usize) -> Outcome {
@@ -28,17 +20,6 @@ fn clean_torch_job(lab: &Lab, ranks: usize) -> Outcome {
     report
 }
 
-/// Waits until the host's kernel has counted this many refused connections.
-pub fn wait_for_refusals(lab: &Lab, host: usize, count: u32) {
-    let refusals = || {
-        lab.sh(host, "nstat -asz TcpAttemptFails | awk 'NR == 2 {print $2}'")
-            .trim()
-            .parse::<u32>()
-            .unwrap()
-    };
-    wait_until("connections are refused", || refusals() >= count, String::new);
-}
-
 #[test]
 fn torch_with_a_late_master_whose_name_has_useless_addresses() {
     let lab = Lab::new(2);
@@ -48,7 +29,7 @@ fn torch_with_a_late_master_whose_name_has_useless_addresses() {
         ))
         .unwrap();
     let worker = lab.run(1, Program::train(1, 2, &[]).env("MASTER_ADDR", "head"));
-    wait_for_refusals(&lab, 1, 4);
+    lab.wait_for_count(1, "TcpAttemptFails", 4);
     all_succeed([lab.run(0, Program::train(0, 2, &[])), worker]);
     assert_eq!(clean_torch_job(&lab, 2).protocols(), ["gloo".into(), "tcpstore".into()].into());
 }
@@ -119,7 +100,7 @@ fn torchrun_c10d_beside_an_untraced_agent_that_has_the_port() {
         &[],
     );
     let untraced = lab.spawn(0, agent.clone());
-    wait_until("it listens", || lab.sh(0, "ss -ltn").contains(":29400"), || untraced.output());
+    lab.wait_for_socket(0, "LISTEN.*:29400");
     all_succeed([lab.run(0, agent), untraced]);
     lab.report().is_clean();
 }
@@ -151,7 +132,7 @@ fn a_port_that_is_picked_closed_and_bound_again_in_peace() {
 fn health_probes_on_the_store_port() {
     let lab = Lab::new(2);
     let master = lab.run(0, Program::train(0, 2, &[]));
-    wait_until("it listens", || lab.sh(0, "ss -ltn").contains(":29500"), || master.output());
+    lab.wait_for_socket(0, "LISTEN.*:29500");
     let probes = format!(
         "connect = lambda: socket.create_connection(('{MASTER}', 29500))\n\
          connect().close()\n\
@@ -160,7 +141,7 @@ fn health_probes_on_the_store_port() {
     );
     (0..2).for_each(|host| drop(lab.spawn(host, Program::python(&probes)).succeeds()));
     all_succeed([master, lab.run(1, Program::train(1, 2, &[]))]);
-    assert!(clean_torch_job(&lab, 2).protocols().contains("http"));
+    assert!(lab.report().notes(&["stray-connection"]).protocols().contains("http"));
 }
 
 #[test]
@@ -221,7 +202,7 @@ fn nccl_with_a_late_root() {
         )
     };
     let early = rank(1);
-    wait_for_refusals(&lab, 1, 3);
+    lab.wait_for_count(1, "TcpAttemptFails", 3);
     all_succeed([rank(0), early]);
     lab.report().is_clean();
 }

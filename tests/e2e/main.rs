@@ -4,16 +4,28 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod addresses;
+mod attach;
 mod audit;
 mod bad_input;
+mod bonds;
+mod clusters;
 mod command_line;
 mod firewalls;
 mod guests;
 mod healthy;
+mod limits;
 mod loopback;
 mod members;
+mod names;
+mod paths;
 mod ports;
 mod probe;
 mod relays;
+#[cfg(feature = "full-tests")]
+mod slurm;
+mod speed;
+mod strangers;
 mod support;
+mod trace;
 mod wrapper;

@@ -1,6 +1,6 @@
 //! `rank-missing`, `rank-mismatch`, `peer-died`, `no-listener` and `wrong-server`.
 
-use crate::support::{Lab, MASTER, Program, Running, nccl_libraries};
+use crate::support::{Lab, MASTER, Program, Running, all_succeed, nccl_libraries, stop_all};
 
 fn start(
     lab: &Lab,
@@ -18,16 +18,12 @@ fn torch(rank: usize, size: usize) -> Program {
     Program::train(rank, size, &[])
 }
 
-fn stop(ranks: &mut [Running]) {
-    ranks.iter_mut().for_each(Running::stop);
-}
-
 #[test]
 fn a_missing_torch_rank_is_named_from_the_stores_host_alone() {
     let lab = Lab::new(2);
     let mut ranks = start(&lab, &[(0, 4), (2, 4)], torch);
     ranks[0].wait_for("note[rank-missing]: ranks 1, 3 of 4 not here yet");
-    stop(&mut ranks);
+    stop_all(&mut ranks);
     for report in [lab.report(), lab.report_of(0)] {
         report.names("rank-missing", &[]).is("proven").says(&["ranks 1, 3 of 4 never came"]);
     }
@@ -40,8 +36,15 @@ fn a_late_rank_is_a_note_that_clears() {
     let mut ranks = start(&lab, &[(0, 3), (1, 3)], torch);
     ranks[0].wait_for("note[rank-missing]: rank 2 of 3");
     ranks.push(lab.run(2, torch(2, 3)));
-    ranks.iter_mut().for_each(|rank| assert!(!rank.succeeds().contains("error[")));
-    lab.report().is_clean();
+    all_succeed(ranks);
+    let report = lab.report();
+    let late = &report.is_clean().json["startups"][0]["phases"][1];
+    assert_eq!((&late["phase"], &late["rank"]), (&"late-start".into(), &2.into()));
+    // The note is not given before 8 s have passed.
+    assert!(late["seconds"].as_f64().unwrap() >= 8.0);
+    let from_the_store = lab.report_of(0);
+    assert_eq!(from_the_store.column("ranks", "host"), ["node0", "node1", "node2"]);
+    assert_eq!(from_the_store.column("ranks", "pid"), report.column("ranks", "pid"));
 }
 
 #[test]
@@ -50,7 +53,7 @@ fn a_missing_nccl_rank() {
     let mut ranks =
         start(&lab, &[(0, 3), (2, 3)], |rank, size| lab.nccl(&library, "job", rank, size));
     ranks[0].wait_for("note[rank-missing]: rank 1 of 3");
-    stop(&mut ranks);
+    stop_all(&mut ranks);
     lab.report().names("rank-missing", &[]).says(&["rank 1 of 3 never came"]);
 }
 
@@ -59,11 +62,12 @@ fn torch_ranks_that_contradict_each_other() {
     for (claims, hosts, phrase) in [
         (&[(0, 3), (1, 3), (1, 3)][..], ["node1", "node2"], "more than one process claims rank 1"),
         (&[(0, 2), (1, 3)], ["node0", "node1"], "the world size is 2 for rank 0, 3 for rank 1"),
+        (&[(0, 3), (1, 2)], ["node0", "node1"], "the world size is 3 for rank 0, 2 for rank 1"),
     ] {
         let lab = Lab::new(3);
         let mut ranks = start(&lab, claims, torch);
         ranks[0].wait_for_live("rank-mismatch");
-        stop(&mut ranks);
+        stop_all(&mut ranks);
         for report in [lab.report(), lab.report_of(0)] {
             report.names("rank-mismatch", &hosts).says(&[phrase]);
         }
@@ -89,8 +93,8 @@ fn nccl_ranks_that_contradict_each_other() {
                 lab.run(host, lab.nccl(&library, "job", claims[host].0, claims[host].1))
             }));
             ranks[0].wait_for("error[rank-mismatch]");
-            stop(&mut ranks);
-            assert_eq!(lab.report().says(&[phrase]).findings(), ["error[rank-mismatch]"]);
+            stop_all(&mut ranks);
+            lab.report().names_all(&["rank-mismatch"]).says(&[phrase]);
         }
     }
 }
@@ -152,7 +156,7 @@ fn a_torchrun_head_that_does_not_recognise_itself_and_the_printed_fix_works() {
     let mut agents = [agent(0, ""), agent(1, "")];
     agents[0].wait_for("note[no-listener]");
     agents[1].wait_for("note[no-listener]");
-    stop(&mut agents);
+    stop_all(&mut agents);
     lab.report().names("no-listener", &["node0"]).is("proven").says(&["--rdzv-conf is_host=1"]);
     lab.forget_captures();
     [agent(0, " --rdzv-conf is_host=1"), agent(1, "")]
@@ -178,4 +182,80 @@ fn a_stranger_on_the_masters_port() {
         lab.run(0, torch(0, 2)).fails();
         lab.report().names("port-in-use", &["node0"]);
     }
+}
+
+#[test]
+fn a_torchrun_node_that_never_comes_or_comes_late() {
+    for backend in
+        ["--rdzv-backend c10d --rdzv-endpoint node0:29400", "--master-addr node0 --node-rank NODE"]
+    {
+        let lab = Lab::new(3);
+        let agent = |host: usize| {
+            lab.run(
+                host,
+                Program::torchrun(
+                    &format!("--nnodes 3 {}", backend.replace("NODE", &host.to_string())),
+                    &[],
+                ),
+            )
+        };
+        let mut agents = vec![agent(0), agent(1)];
+        agents[0].wait_for("note[rank-missing]: 1 of torchrun's 3 nodes not here yet");
+        if backend.contains("c10d") {
+            stop_all(&mut agents);
+            lab.report().names("rank-missing", &[]).says(&["node0, node1"]);
+            lab.report_of(0).names("rank-missing", &[]).says(&["192.168.77.2"]);
+        } else {
+            agents.push(agent(2));
+            all_succeed(agents);
+            lab.report().is_clean();
+        }
+    }
+}
+
+#[test]
+fn the_store_of_an_earlier_job_answers() {
+    let lab = Lab::new(2);
+    let mut old = [0, 1].map(|rank| lab.spawn(0, Program::train(rank, 2, &["init", "hang"])));
+    old.iter_mut().for_each(|rank| _ = rank.wait_for("hanging"));
+    lab.run(1, torch(1, 2)).wait_for("note[wrong-server]").stop();
+    lab.report().names("wrong-server", &[MASTER]).says(&["is the store of another job"]);
+    lab.run(0, torch(0, 2)).fails();
+    lab.report().names("port-in-use", &["node0"]);
+}
+
+#[test]
+fn two_releases_of_nccl() {
+    let (lab, libraries) =
+        (Lab::new(3), ["2.21.5", "2.21.5", "2.32.7"].map(crate::support::nccl_library));
+    let mut ranks = lab.run_each(|rank| lab.nccl(&libraries[rank], "job", rank, 3));
+    lab.wait_for_finding("error[version-skew]");
+    stop_all(&mut ranks);
+    lab.report()
+        .names("version-skew", &["node2"])
+        .says(&["2.21.5 on node0, node1 with 2.32.7 on node2"]);
+}
+
+#[test]
+fn two_faults_of_a_torch_job_are_two_findings() {
+    let lab = Lab::new(2);
+    let _holder = lab.outsider(0, crate::ports::squatter(29500));
+    lab[1].set_hosts_file("192.168.77.2 node1\n").unwrap();
+    let mut ranks = lab.run_each(|rank| torch(rank, 2).env("MASTER_ADDR", "node0"));
+    ranks[0].fails();
+    ranks[1].wait_for("note[name-unresolved]").stop();
+    lab.report().names_all(&["name-unresolved", "port-in-use"]);
+}
+
+#[test]
+fn two_faults_of_an_nccl_job_are_two_findings() {
+    let (lab, library) = (Lab::new(3), crate::support::nccl_library("2.32"));
+    let _antivirus = lab.antivirus(2, "lose");
+    let mut ranks = lab.run_each(|rank| {
+        lab.nccl(&library, "job", rank, 3).env("NCCL_SOCKET_IFNAME", ["eth0", "lo", "eth0"][rank])
+    });
+    ranks[1].wait_for("error[loopback-advertised]");
+    ranks[2].wait_for("error[early-message-lost]");
+    stop_all(&mut ranks);
+    lab.report().names_all(&["early-message-lost", "loopback-advertised"]);
 }

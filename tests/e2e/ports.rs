@@ -2,7 +2,7 @@
 
 use crate::support::{Lab, MASTER, Program, nccl_libraries, nccl_library, wait_until};
 
-fn squatter(port: u16) -> Program {
+pub fn squatter(port: u16) -> Program {
     Program::python(&format!(
         "s = socket.create_server(('', {port})); print('ready'); time.sleep(3600)"
     ))
@@ -13,19 +13,9 @@ fn narrow(lab: &Lab, low: u16, high: u16) {
     lab.sh(0, &format!("echo {low} {high} > /proc/sys/net/ipv4/ip_local_port_range"));
 }
 
-/// The program, held back until the file `go` exists.
-fn gated(lab: &Lab, program: Program) -> Program {
-    program.under(&[
-        "sh",
-        "-c",
-        &format!("echo ready; until [ -e {} ]; do sleep 0.02; done; exec \"$@\"", lab.path("go")),
-        "sh",
-    ])
-}
-
 fn open_gate(lab: &Lab) {
     narrow(lab, 32768, 60999);
-    std::fs::write(lab.path("go"), "").unwrap();
+    lab.open_gate();
 }
 
 /// Real PyTorch, then each real NCCL, as the one rank of a job that needs port 40000.
@@ -91,7 +81,7 @@ fn a_thief_by_bind_to_any_port_that_is_gone_by_the_report() {
     for_each_victim(|lab, victim| {
         let mut job = lab.run(
             0,
-            gated(lab, victim).under(&["sh", "-c", "\"$@\"; echo failed; exec sleep 3600", "sh"]),
+            lab.gated(victim).under(&["sh", "-c", "\"$@\"; echo failed; exec sleep 3600", "sh"]),
         );
         job.wait_for("ready");
         narrow(lab, 40000, 40000);
@@ -133,7 +123,7 @@ fn a_thief_by_outgoing_connection_open_or_in_time_wait() {
                     "s = socket.create_server(('', 9100)); print('ready'); s.accept()[0].recv(1)",
                 ),
             );
-            let mut job = lab.run(0, gated(lab, victim));
+            let mut job = lab.run(0, lab.gated(victim));
             job.wait_for("ready");
             narrow(lab, 40000, 40000);
             let thief = lab.outsider(0, Program::python(&format!("{connect}; {ending}")));

@@ -204,8 +204,7 @@ fn under_torchrun_slurm_and_mpi() {
         agents.iter_mut().for_each(|agent| drop(agent.succeeds()));
         let text = std::fs::read_to_string(lab.path("1.json")).unwrap();
         passed(
-            Outcome { json: serde_json::from_str(&text).unwrap(), text }
-                .says(&["\"world_size\": 4"]),
+            Outcome::new(serde_json::from_str(&text).unwrap(), text).says(&["\"world_size\": 4"]),
             backend,
             rows,
         );

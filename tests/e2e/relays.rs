@@ -1,6 +1,5 @@
 //! `early-message-lost` and `connection-intercepted`.
 
-use crate::healthy::wait_for_refusals;
 use crate::support::{Lab, MASTER, Program, nccl_libraries, nccl_library, wait_until};
 
 const CODE: &str = "early-message-lost";
@@ -173,7 +172,7 @@ fn torch_retrying_through_a_sound_relay_before_the_master_is_up() {
     let lab = Lab::new(2);
     let _scand = lab.antivirus(1, "none");
     let mut worker = lab.run(1, Program::train(1, 2, &["init", "bulk", "finish"]));
-    wait_for_refusals(&lab, 1, 2);
+    lab.wait_for_count(1, "TcpAttemptFails", 2);
     lab.run(0, Program::train(0, 2, &["init", "bulk", "finish"])).succeeds();
     assert!(!worker.succeeds().contains(CODE));
     assert_eq!(lab.report().says(&["clean"]).findings(), ["note[connection-intercepted]"]);

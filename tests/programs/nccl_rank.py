@@ -1,11 +1,14 @@
 """One rank of an NCCL start-up: nccl_rank.py RANK WORLD_SIZE FOLDER.
 
 The ranks share the unique id through a file in FOLDER, unless NCCL_COMM_ID is set.
-With STAY set, it does not exit afterwards.
+With STAY set, it does not exit afterwards. With BULK set to the address of rank 0, rank 1 sends it
+what looks like tensors until the file `go` exists: without a GPU, NCCL itself has none to send.
 """
 
 import ctypes
 import os
+import socket
+import struct
 import sys
 import time
 from pathlib import Path
@@ -18,6 +21,22 @@ class UniqueId(ctypes.Structure):
 def wait_for(path):
     while not path.exists():
         time.sleep(0.01)
+
+
+def bulk(address):
+    if rank == 0:
+        server = socket.create_server(address)
+        (folder / "listening").touch()
+        connection = server.accept()[0]
+        while connection.recv(1 << 20):
+            pass
+        return
+    wait_for(folder / "listening")
+    with socket.create_connection(address) as connection:
+        connection.send(struct.pack("<QI", 0x564AB9F2FC4B9D6C, 3))
+        while not (folder.parent / "go").exists():
+            connection.sendall(bytes(1 << 20))
+            time.sleep(0.05)
 
 
 rank, world_size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
@@ -40,6 +59,8 @@ if status := nccl.ncclCommInitRank(ctypes.byref(communicator), world_size, uniqu
 (folder / f"done{rank}").touch()
 for other in range(world_size):
     wait_for(folder / f"done{other}")
+if "BULK" in os.environ:
+    bulk((os.environ["BULK"], 7000))
 if "STAY" in os.environ:
     print("hanging", flush=True)
     time.sleep(3600)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = datetime.timedelta(seconds=int(os.environ.get("TRAIN_TIMEOUT", "120")))
+GATE = os.environ.get("TMPDIR", "") + "/go"
 
 
 def init():
@@ -24,6 +25,35 @@ def reduce(group=None, elements=4):
 
 def bulk():
     reduce(elements=1 << 20)
+
+
+def bulk_until_gate():
+    """All-reduces 4 MiB again and again, with TRAIN_COMPUTE seconds in between."""
+    tensor = torch.zeros(1 << 20)
+    while tensor[0] == 0:
+        time.sleep(float(os.environ.get("TRAIN_COMPUTE", "0")))
+        tensor[0] = float(os.path.exists(GATE))
+        dist.all_reduce(tensor)
+
+
+def gate():
+    print("at the gate", flush=True)
+    while not os.path.exists(GATE):
+        time.sleep(0.02)
+
+
+def many_groups():
+    for _ in range(24):
+        dist.new_group(timeout=TIMEOUT)
+
+
+def use_all_descriptors_for_a_moment():
+    files = []
+    try:
+        while True:
+            files.append(open("/dev/null"))  # noqa: SIM115
+    except OSError:
+        files.clear()
 
 
 def group_without_interface():

@@ -1,5 +1,6 @@
 //! `cargo xtask`: every command installs what it needs first.
 
+mod accuracy;
 mod cross;
 mod ebpf;
 mod fuzz;
@@ -19,6 +20,8 @@ use xshell::{Shell, cmd};
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
 enum Task {
+    /// Run the scenarios, and count the faults that were named right, wrong and not at all
+    Accuracy,
     /// Build ranksnoop and run its demo
     Demo,
     /// Rebuild the committed eBPF object
@@ -42,7 +45,7 @@ enum Task {
     Lint,
     /// Install PyTorch, NCCL and guest kernels, then run the tests
     Test {
-        /// Add the slow suites: more kernels and more NCCL versions
+        /// Add the slow suites: more kernels, more NCCL versions, Slurm and the accuracy table
         #[arg(long)]
         full: bool,
         /// Arguments for the test programs, such as a name to filter by
@@ -60,6 +63,7 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
+        Task::Accuracy => suites::scored(&sh, false, &["--skip=guests::".into()]),
         Task::Demo => {
             install::debian(&sh, &["iproute2", "nftables"])?;
             Ok(cmd!(sh, "cargo run --locked --release -- demo").run()?)
@@ -68,7 +72,8 @@ fn main() -> Result<()> {
         Task::Fuzz { target, seconds } => fuzz::run(&sh, target, seconds),
         Task::Gpu => suites::gpu(&sh),
         Task::Lint => suites::lint(&sh),
-        Task::Test { full, arguments } => suites::test(&sh, full, &arguments),
+        Task::Test { full: true, arguments } => suites::scored(&sh, true, &arguments),
+        Task::Test { full: false, arguments } => suites::test(&sh, false, &arguments),
         Task::Vm { architecture } => vm::run(&sh, architecture),
     }
 }

@@ -5,7 +5,7 @@ use std::env;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, guest, install};
+use crate::{accuracy, ebpf, guest, install};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
 const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
@@ -22,15 +22,20 @@ const PACKAGES: &[&str] = &[
     "iproute2",
     "iptables",
     "kmod",
+    "libibverbs1",
+    "mpich",
     "nftables",
     "procps",
     "python3",
     "qemu-system-x86",
+    "strace",
     "sudo",
 ];
 
+const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
+
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
-    install::debian(sh, PACKAGES)?;
+    install::debian(sh, &[PACKAGES, if full { MORE_PACKAGES } else { &[] }].concat())?;
     let wheels = NCCL.iter().chain(MORE_NCCL.iter().filter(|_| full));
     let nccl: Result<Vec<_>> =
         wheels.map(|(wheel, version)| install::nccl(sh, wheel, version)).collect();
@@ -47,12 +52,29 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     // Cargo builds as the user. Only the test programs run as root.
     let runner =
         format!("target.'cfg(all())'.runner = {:?}", [&["env"], install::sudo()?].concat());
-    Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {arguments...}").run()?)
+    let features = full.then_some("--features=ranksnoop/full-tests");
+    Ok(cmd!(
+        sh,
+        "cargo test --locked --no-fail-fast {features...} --config {runner} -- {arguments...}"
+    )
+    .run()?)
+}
+
+/// As [`test`], and then prints how the scenarios were diagnosed.
+pub fn scored(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
+    let file = accuracy::begin(sh)?;
+    let tested = test(sh, full, arguments);
+    accuracy::conclude(&sh.read_file(file)?).and(tested)
 }
 
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    let everything = ["--workspace", "--all-targets", "--features", "ranksnoop-fuzz/targets"];
+    let everything = [
+        "--workspace",
+        "--all-targets",
+        "--features",
+        "ranksnoop-fuzz/targets,ranksnoop/full-tests",
+    ];
     cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     let python =

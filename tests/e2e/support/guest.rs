@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::{RANKSNOOP, provided};
+use super::{Outcome, RANKSNOOP, provided};
 
 #[derive(Clone, Copy)]
 enum Architecture {
@@ -123,4 +123,11 @@ impl Guest {
         println!("{}", output.replace('\x1b', ""));
         output
     }
+}
+
+/// The first JSON report in what a guest printed.
+pub fn report_in(output: &str) -> Outcome {
+    let start = output.find("\n{\n").expect("a JSON report");
+    let mut values = serde_json::Deserializer::from_str(&output[start..]).into_iter();
+    Outcome::new(values.next().unwrap().unwrap(), output.into())
 }

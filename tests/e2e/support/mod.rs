@@ -5,6 +5,8 @@ pub mod guest;
 pub mod network;
 mod outcome;
 mod running;
+mod scores;
+mod steps;
 pub mod terminal;
 
 use std::env;
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 use self::network::{Background, Host, Network};
 pub use self::outcome::Outcome;
 pub use self::running::Running;
+pub use self::steps::{all_succeed, stop_all};
 
 pub const RANKSNOOP: &str = env!("CARGO_BIN_EXE_ranksnoop");
 pub const PYTHON: &str = "/usr/bin/python3";
@@ -215,7 +218,8 @@ impl Lab {
 
     /// The diagnosis of all hosts' captures.
     pub fn report(&self) -> Outcome {
-        Outcome::of(&[self.path("captures").into()])
+        let folder = PathBuf::from(self.path("captures"));
+        Outcome { scenario: Some(folder.clone()).into(), ..Outcome::of(&[folder]) }
     }
 
     pub fn captures_of(&self, host: usize) -> Vec<PathBuf> {

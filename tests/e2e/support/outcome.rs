@@ -1,5 +1,6 @@
 //! What `ranksnoop report` says, and the assertions that tests make of it.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,9 +12,23 @@ use super::RANKSNOOP;
 pub struct Outcome {
     pub json: Value,
     pub text: String,
+    /// The captures of a whole scenario, until it has been scored.
+    pub(super) scenario: Cell<Option<PathBuf>>,
 }
 
 impl Outcome {
+    pub fn new(json: Value, text: String) -> Self {
+        Self { json, text, scenario: Cell::new(None) }
+    }
+
+    /// Comes before an assertion, so that a failure is counted too.
+    fn score(&self, planted: &[&str]) {
+        self.scenario
+            .take()
+            .iter()
+            .for_each(|folder| super::scores::note(folder, planted, &self.json));
+    }
+
     pub fn of(paths: &[PathBuf]) -> Self {
         let report = |format| {
             Command::new(RANKSNOOP)
@@ -28,7 +43,7 @@ impl Outcome {
         assert_eq!(output.status.code(), status_of(&json));
         let text = String::from_utf8(report("text").stdout).unwrap();
         println!("{text}");
-        Self { json, text }
+        Self::new(json, text)
     }
 
     /// From a command that prints JSON, with the exit status that goes with its verdict.
@@ -38,7 +53,7 @@ impl Outcome {
         let start = if text.starts_with("{\n") { 0 } else { text.find("\n{\n").unwrap() };
         let json: Value = serde_json::from_str(&text[start..]).unwrap();
         assert_eq!(Some(status), status_of(&json));
-        Self { json, text }
+        Self::new(json, text)
     }
 
     /// Each value of one field in one of the report's lists.
@@ -62,12 +77,26 @@ impl Outcome {
     /// Clean, with nothing at all to say.
     #[track_caller]
     pub fn is_clean(&self) -> &Self {
+        self.is_quiet();
         assert_eq!(self.json["verdict"], "clean");
-        self.is_quiet()
+        self
+    }
+
+    /// Clean, with these notes and no other.
+    #[track_caller]
+    pub fn notes(&self, codes: &[&str]) -> &Self {
+        self.score(codes);
+        assert_eq!(
+            self.findings(),
+            Vec::from_iter(codes.iter().map(|code| format!("note[{code}]")))
+        );
+        assert_eq!(self.json["verdict"], "clean");
+        self
     }
 
     #[track_caller]
     pub fn is_quiet(&self) -> &Self {
+        self.score(&[]);
         assert_eq!(self.findings(), [""; 0]);
         self
     }
@@ -75,9 +104,31 @@ impl Outcome {
     /// The one fault is this error, and its fix belongs on these hosts.
     #[track_caller]
     pub fn names(&self, code: &str, hosts: &[&str]) -> &Self {
-        let mut faults = self.findings();
-        faults.retain(|finding| !finding.starts_with("note"));
-        assert_eq!(faults, [format!("error[{code}]")]);
+        self.names_all(&[code]).blames("error", hosts)
+    }
+
+    /// As [`Self::names`], for a warning.
+    #[track_caller]
+    pub fn warns(&self, code: &str, hosts: &[&str]) -> &Self {
+        self.names_all(&[code]).blames("warning", hosts)
+    }
+
+    /// The faults are these, given in the order of the alphabet.
+    #[track_caller]
+    pub fn names_all(&self, codes: &[&str]) -> &Self {
+        self.score(codes);
+        let mut faults = self.column("findings", "code");
+        faults.truncate(
+            self.findings().iter().filter(|finding| !finding.starts_with("note")).count(),
+        );
+        faults.sort();
+        assert_eq!(faults, codes);
+        self
+    }
+
+    #[track_caller]
+    fn blames(&self, severity: &str, hosts: &[&str]) -> &Self {
+        assert_eq!(self.json["findings"][0]["severity"], severity);
         assert_eq!(self.json["findings"][0]["hosts"], serde_json::json!(hosts));
         self
     }
@@ -94,6 +145,13 @@ impl Outcome {
             assert!(self.text.contains(phrase), "the report does not say {phrase:?}");
         }
         self
+    }
+
+    /// What the first finding's fix first puts in backticks, less its `sudo`.
+    #[track_caller]
+    pub fn command(&self) -> String {
+        let fix = self.json["findings"][0]["fix"].as_str().unwrap();
+        fix.split('`').nth(1).unwrap().trim_start_matches("sudo ").into()
     }
 
     /// The `NAME=value` in the first finding's fix.

@@ -27,6 +27,7 @@ mod interface_advice;
 mod loopback_advertised;
 mod loopback_cause;
 mod loopback_listeners;
+mod missing_nodes;
 mod mtu_black_hole;
 mod name_unresolved;
 mod network_bound;

@@ -1,6 +1,6 @@
 use std::collections::{BTreeSet, HashSet};
 
-use super::{Confidence, Evidence, Finding, Severity, patience, words};
+use super::{Confidence, Evidence, Finding, Severity, missing_nodes, patience, words};
 
 use crate::model::{Gathering, Library, Model, Socket, Stage};
 
@@ -14,7 +14,8 @@ rule! {
     /// **You may see** `2/3 clients joined`, a timeout on a store key, or NCCL waiting in silence.
     ///
     /// **How it is found.** The host of the store or of NCCL's root sees every rank's announcement,
-    /// so its capture is enough. The world size is what the ranks that came have announced.
+    /// so its capture is enough. The world size is what the ranks that came have announced. Before
+    /// any rank starts, torchrun's head shows which nodes have come, against its `--nnodes`.
     ///
     /// **Fix.** Look at the launcher's log for those ranks. If they were never meant to start,
     /// correct the world size.
@@ -26,7 +27,8 @@ fn check(model: &Model) -> Vec<Finding> {
     let findings = model
         .unfinished_gatherings()
         .into_iter()
-        .filter_map(|gathering| finding(model, &gathering));
+        .filter_map(|gathering| finding(model, &gathering))
+        .chain(model.job_refs().filter_map(|job| missing_nodes::finding(model, job)));
     findings.filter(|finding| reported.insert(finding.job.clone())).collect()
 }
 

@@ -1,0 +1,91 @@
+//! Captures of many hosts, from real launchers and in the state that they reach a report in.
+
+use std::fs;
+
+use crate::support::{Lab, Program, RANKSNOOP, all_succeed, nccl_library, stop_all};
+
+/// An MPI program that starts NCCL between two barriers.
+const UNDER_MPI: &str = "import ctypes, subprocess
+mpi, world, rank = ctypes.CDLL('libmpich.so.12', ctypes.RTLD_GLOBAL), 0x44000000, ctypes.c_int()
+mpi.MPI_Init(None, None); mpi.MPI_Comm_rank(world, ctypes.byref(rank)); mpi.MPI_Barrier(world)
+os.environ['NCCL_HOSTID'] = f'host{rank.value}'
+subprocess.run([str(rank.value) if word == '99' else word for word in sys.argv[1:]], check=True)
+mpi.MPI_Barrier(world); mpi.MPI_Finalize()";
+
+/// Four ranks on two hosts, each wrapped. In the place of ssh, mpiexec enters the other host.
+fn mpiexec(lab: &Lab, job: &str) -> Program {
+    let ssh = lab.path("ssh");
+    let namespaces = lab[1].netns_path();
+    lab.sh(0, &format!("printf '#!/bin/sh\\nshift 2\\nexec nsenter --net={namespaces} unshare --uts sh -c \"hostname node1; $*\"\\n' > {ssh}; chmod +x {ssh}"));
+    let mpi = Program::python(UNDER_MPI).arguments;
+    lab.nccl(&nccl_library("2.32"), job, 99, 4)
+        .env("UCX_TLS", "tcp,self")
+        .under(&Vec::from_iter(mpi.iter().map(String::as_str)))
+        .under(&[RANKSNOOP, "run", "--dir", &lab.path("captures"), "--"])
+        .under(&[
+            "mpiexec.mpich",
+            "-launcher",
+            "ssh",
+            "-launcher-exec",
+            &ssh,
+            "-hosts",
+            "node0:2,node1:2",
+            "-n",
+            "4",
+        ])
+}
+
+#[test]
+fn mpich_wraps_each_rank_of_real_nccl() {
+    let lab = Lab::new(2);
+    all_succeed([lab.spawn(0, mpiexec(&lab, "job"))]);
+    let report = lab.report();
+    assert_eq!(report.is_clean().column("ranks", "host"), ["node0", "node0", "node1", "node1"]);
+    assert_eq!([0, 1].map(|host| lab.captures_of(host).len()), [1, 1]);
+
+    lab.forget_captures();
+    let mut job = lab.spawn(0, mpiexec(&lab, "again").env("NCCL_SOCKET_IFNAME", "lo"));
+    lab.wait_for_finding("error[loopback-advertised]: ");
+    job.stop();
+    lab.report().names("loopback-advertised", &["node0"]).is("proven");
+}
+
+#[test]
+fn a_failed_run_and_a_good_one_in_one_folder_beside_a_damaged_file() {
+    let lab = Lab::new(2);
+    lab[1].set_hosts_file("127.0.1.1 node1\n").unwrap();
+    let mut ranks = lab.train(&[]);
+    ranks[0].fails();
+    stop_all(&mut ranks);
+    all_succeed(
+        lab.run_each(|rank| Program::train(rank, 2, &[]).env("GLOO_SOCKET_IFNAME", "eth0")),
+    );
+    fs::write(lab.path("captures/node7-damaged.jsonl.zst"), b"\x28\xb5\x2f\xfd nonsense").unwrap();
+
+    let report = lab.report();
+    report.names("loopback-advertised", &["node1"]).says(&["2 runs, of which the latest is clean"]);
+    assert_eq!(report.column("runs", "verdict"), ["faults", "clean"]);
+    let output =
+        lab.spawn(0, Program::new(&[RANKSNOOP, "report", &lab.path("captures")])).ends_with(1);
+    assert!(
+        output.contains("warning: cannot read") && output.contains("node7-damaged"),
+        "{output}"
+    );
+}
+
+#[test]
+fn hosts_of_one_name_behind_nat_with_one_capture_missing() {
+    let lab = Lab::new(3);
+    (0..3).for_each(|host| drop(lab.sh(host, "hostname worker")));
+    lab.sh(1, "ip address add 192.168.77.99/24 dev eth0
+        nft 'add table nat; add chain nat out { type nat hook postrouting priority 100; }; add rule nat out ip protocol tcp snat to 192.168.77.99:2000-3000'");
+    let rank = |rank| Program::train(rank, 3, &[]).env("GLOO_SOCKET_IFNAME", "eth0");
+    all_succeed([lab.run(0, rank(0)), lab.run(1, rank(1)), lab.spawn(2, rank(2))]);
+    let report = lab.report();
+    assert_eq!(
+        report.is_clean().column("ranks", "host")[..2],
+        ["worker@192.168.77.1", "worker@192.168.77.2"]
+    );
+    assert_eq!(report.column("ranks", "captured"), ["true", "true", "false"]);
+    assert!(report.column("ranks", "job").iter().all(|job| job == "python"));
+}

@@ -1,0 +1,134 @@
+//! Real Slurm on two hosts: `srun ranksnoop run`, and the prolog and epilog for users without root.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use crate::support::network::Background;
+use crate::support::{Lab, Outcome, Program, RANKSNOOP, Running, in_tests, wait_until};
+
+const NOBODY: u32 = 65534;
+
+struct Cluster {
+    _daemons: Vec<Background>,
+    lab: Lab,
+}
+
+impl Cluster {
+    fn start(with_prolog: bool) -> Self {
+        let lab = Lab::new(2);
+        let dir = lab.path("slurm");
+        let scripts = if with_prolog {
+            format!("Prolog={dir}/prolog.sh\nEpilog={dir}/epilog.sh")
+        } else {
+            String::new()
+        };
+        lab.sh(0, &format!(
+            "cp -r {} {dir}; cd {dir}; cp {RANKSNOOP} {} .; mkdir state node0 node1
+             head -c 128 /dev/urandom > munge.key; chmod 600 munge.key
+             printf 'RANKSNOOP={dir}/ranksnoop\\nRANKSNOOP_DIR={dir}/jobs\\nRANKSNOOP_RUN={dir}/run\\n' >> ranksnoop.conf",
+            in_tests("../deploy/slurm"), in_tests("programs/train.py")
+        ));
+        let configuration = format!(
+            "ClusterName=lab\nSlurmctldHost=node0\nSlurmUser=root\nAuthInfo=socket={dir}/munge\n\
+             StateSaveLocation={dir}/state\nSlurmdSpoolDir={dir}/%n\nSlurmctldPidFile={dir}/pid\nSlurmdPidFile={dir}/%n.pid\n\
+             ProctrackType=proctrack/pgid\nTaskPlugin=task/none\nMpiDefault=none\nReturnToService=2\n\
+             SlurmdParameters=config_overrides\n{scripts}\nNodeName=node[0-1] CPUs=2\nPartitionName=all Nodes=ALL Default=YES\n"
+        );
+        fs::write(format!("{dir}/slurm.conf"), configuration).unwrap();
+
+        // Each daemon has a pid namespace, which ends with it, and sees none of the machine's cgroups.
+        let daemon = |host, command: &str| {
+            let script = format!(
+                "mount -t tmpfs none /sys/fs/cgroup; echo ready; {command} >>{dir}/log 2>&1"
+            );
+            let program = Program::new(&[
+                "unshare",
+                "--pid",
+                "--kill-child",
+                "--mount-proc",
+                "sh",
+                "-c",
+                &script,
+            ]);
+            lab.outsider(host, program.env("SLURM_CONF", format!("{dir}/slurm.conf")))
+        };
+        let log = || fs::read_to_string(format!("{dir}/log")).unwrap_or_default();
+        let munge = daemon(
+            0,
+            &format!(
+                "munged -Ff --key-file {dir}/munge.key --socket {dir}/munge --pid-file {dir}/munge.pid --seed-file {dir}/seed"
+            ),
+        );
+        wait_until("munge is up", || lab[0].sh(&format!("munge -n -S {dir}/munge")).is_ok(), log);
+        let _daemons =
+            vec![munge, daemon(0, "slurmctld -D"), daemon(0, "slurmd -D"), daemon(1, "slurmd -D")];
+        let idle = || {
+            lab[0]
+                .sh(&format!("SLURM_CONF={dir}/slurm.conf sinfo -h -o '%D %t'"))
+                .is_ok_and(|nodes| nodes == "2 idle\n")
+        };
+        wait_until("both nodes are idle", idle, log);
+        Self { _daemons, lab }
+    }
+
+    /// Four PyTorch ranks under `wrapper`, with `submitter` around srun.
+    fn srun(&self, submitter: &[&str], wrapper: &[&str]) -> Running {
+        let mut job = Program::train(0, 4, &[]);
+        job.arguments[1] = self.lab.path("slurm/train.py");
+        job.variables.retain(|(name, _)| name != "RANK");
+        let job = job.under(&["sh", "-c", "RANK=$SLURM_PROCID exec \"$@\"", "sh"]).under(wrapper);
+        let job = job
+            .under(&["srun", "--chdir=/", "--nodes=2", "--ntasks=4", "--kill-on-bad-exit"])
+            .under(submitter);
+        self.lab.spawn(0, job.env("SLURM_CONF", self.lab.path("slurm/slurm.conf")))
+    }
+}
+
+#[test]
+fn srun_wraps_each_task() {
+    let cluster = Cluster::start(false);
+    let (lab, dir) = (&cluster.lab, cluster.lab.path("captures"));
+    let wrapper = [RANKSNOOP, "run", "--dir", &dir, "--"];
+    cluster.srun(&[], &wrapper).succeeds();
+    assert_eq!(
+        lab.report().is_clean().column("ranks", "host"),
+        ["node0", "node0", "node1", "node1"]
+    );
+    assert_eq!([0, 1].map(|host| lab.captures_of(host).len()), [1, 1]);
+
+    lab.forget_captures();
+    lab[1].set_hosts_file("192.168.77.1 node0\n127.0.1.1 node1\n").unwrap();
+    cluster.srun(&[], &wrapper).fails();
+    lab.report().names("loopback-advertised", &["node1"]).says(&["ranks 2-3 on node1"]);
+}
+
+#[test]
+fn the_prolog_and_epilog_record_for_a_user_without_root() {
+    let cluster = Cluster::start(true);
+    let lab = &cluster.lab;
+    lab[1].set_hosts_file("192.168.77.1 node0\n127.0.1.1 node1\n").unwrap();
+    let as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
+    cluster.srun(&as_nobody, &[]).fails();
+    wait_until(
+        "the epilogs have run",
+        || fs::read_dir(lab.path("slurm/run")).unwrap().count() == 0,
+        String::new,
+    );
+
+    let (program, folder) = (lab.path("slurm/ranksnoop"), lab.path("slurm/jobs/1"));
+    let mut report = lab.spawn(
+        0,
+        Program::new(&[&program, "report", "--format", "json", &folder]).under(&as_nobody),
+    );
+    let report = Outcome::printed_by(&mut report);
+    assert_eq!(report.names("loopback-advertised", &["node1"]).is("proven").json["partial"], false);
+    let text = format!("{folder}/node0/report.txt");
+    assert!(fs::read_to_string(&text).unwrap().contains("faults: 1 fault found"));
+    let metadata = fs::metadata(text).unwrap();
+    assert_eq!((metadata.uid(), metadata.mode() & 0o777), (NOBODY, 0o600));
+
+    // A broken installation stops no job and drains no node.
+    fs::remove_file(program).unwrap();
+    lab[1].set_hosts_file("192.168.77.1 node0\n192.168.77.2 node1\n").unwrap();
+    cluster.srun(&as_nobody, &[]).succeeds();
+}

@@ -1,0 +1,106 @@
+//! Steps that many scenarios share.
+
+use super::{Lab, Program, RANKSNOOP, Running, wait_until};
+
+/// Waits for jobs that were started together, none of which may be told of a fault.
+#[track_caller]
+pub fn all_succeed(jobs: impl IntoIterator<Item = Running>) {
+    for mut job in jobs.into_iter().collect::<Vec<_>>() {
+        let output = job.succeeds();
+        assert!(!output.contains("error[") && !output.contains("warning["), "{output}");
+    }
+}
+
+pub fn stop_all(jobs: &mut [Running]) {
+    jobs.iter_mut().for_each(Running::stop);
+}
+
+impl Lab {
+    /// Starts one program on each host, under `ranksnoop run`.
+    pub fn run_each(&self, program: impl Fn(usize) -> Program) -> Vec<Running> {
+        (0..self.network.hosts.len()).map(|host| self.run(host, program(host))).collect()
+    }
+
+    /// A PyTorch job of one rank on each host.
+    pub fn train(&self, steps: &[&str]) -> Vec<Running> {
+        self.run_each(|rank| Program::train(rank, self.network.hosts.len(), steps))
+    }
+
+    /// `ranksnoop attach`, which prints JSON when it is stopped.
+    pub fn attachment(&self, target: &[&str]) -> Program {
+        Program::new(&[RANKSNOOP, "attach", "--format", "json", "--dir", &self.path("captures")])
+            .args(target)
+    }
+
+    /// The program, held back until [`Self::open_gate`].
+    pub fn gated(&self, program: Program) -> Program {
+        program.under(&[
+            "sh",
+            "-c",
+            "echo ready; until [ -e $TMPDIR/go ]; do sleep 0.02; done; exec \"$@\"",
+            "sh",
+        ])
+    }
+
+    pub fn open_gate(&self) {
+        std::fs::write(self.path("go"), "").unwrap();
+    }
+
+    /// Waits until `ss -tan` on the host has a line that matches.
+    pub fn wait_for_socket(&self, host: usize, pattern: &str) {
+        let matches = || self[host].sh(&format!("ss -tan | grep -E '{pattern}'")).is_ok();
+        wait_until(pattern, matches, || self.sh(host, "ss -tanp"));
+    }
+
+    /// Waits for what only the captures of several hosts show.
+    pub fn wait_for_finding(&self, finding: &str) {
+        let report = || {
+            let output = std::process::Command::new(RANKSNOOP)
+                .args(["report", &self.path("captures")])
+                .output()
+                .unwrap();
+            String::from_utf8(output.stdout).unwrap()
+        };
+        wait_until(finding, || report().contains(finding), report);
+    }
+
+    /// Waits until the host's kernel has counted this many of something that `nstat` lists.
+    pub fn wait_for_count(&self, host: usize, counter: &str, count: u32) {
+        let script = format!("nstat -asz {counter} | awk 'NR == 2 {{print $2}}'");
+        wait_until(
+            counter,
+            || self.sh(host, &script).trim().parse::<u32>().unwrap() >= count,
+            String::new,
+        );
+    }
+
+    /// Gives the host a running bridge that leads nowhere, as Docker and libvirt do.
+    pub fn add_bridge(&self, host: usize, name: &str, address: &str) {
+        self.sh(host, &format!(
+            "ip link add {name} up type bridge; ip address add {address} dev {name}
+             ip link add vethin up master {name} type veth peer name vethout; ip link set vethout up"
+        ));
+        self.wait_for_link(host, name);
+    }
+
+    /// Connects the host to the switch by one more interface.
+    pub fn plug(&self, host: usize, name: &str, address: &str) {
+        let (port, netns) = (format!("{name}-{host}"), self[host].netns_path());
+        self.network
+            .switch
+            .sh(&format!(
+                "ip link add {port} up master br0 type veth peer name {name} netns {netns}"
+            ))
+            .unwrap();
+        self.sh(host, &format!("ip address add {address} dev {name}; ip link set {name} up"));
+        self.wait_for_link(host, name);
+    }
+
+    pub fn wait_for_link(&self, host: usize, name: &str) {
+        wait_until(
+            name,
+            || self.sh(host, &format!("ip link show {name}")).contains("state UP"),
+            String::new,
+        );
+    }
+}

@@ -1,0 +1,193 @@
+//! `trace`, against strace and by itself.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{Lab, Program, RANKSNOOP, nccl_library};
+
+const ON_ANY_FILE: [&str; 5] = ["read", "write", "readv", "writev", "close"];
+
+/// A server and its client in one process, a refusal, a spin and a child.
+const CALLS: &str = "s = socket.create_server(('127.0.0.1', 7000)); s.setblocking(False)
+for _ in range(500):
+ try: s.accept()
+ except BlockingIOError: pass
+c = socket.create_connection(('127.0.0.1', 7000)); a = s.accept()[0]
+os.write(c.fileno(), b'secret\\x1b[2J'); os.read(a.fileno(), 99)
+socket.socket().connect_ex(('127.0.0.2', 7001))
+os.system(sys.executable + ' -c \"import socket; socket.create_server((\\'\\', 7002))\"')
+sys.exit(7)";
+
+fn traced(lab: &Lab, options: &[&str], program: Program) -> Program {
+    let file = lab.path("trace");
+    program.under(&[&[RANKSNOOP, "trace", "-o", &file], options, &["--"]].concat())
+}
+
+fn written(lab: &Lab) -> String {
+    fs::read_to_string(lab.path("trace")).unwrap()
+}
+
+fn rows(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// `connect -1 EINPROGRESS`, from a line of `strace -y`, if it is a socket call that returned.
+fn in_strace(line: &str) -> Option<String> {
+    let ((call, arguments), (_, outcome)) = (line.split_once('(')?, line.rsplit_once(" = ")?);
+    let on_socket = arguments.split([',', ')']).next()?.contains("<socket:[");
+    let mut words = outcome.split([' ', '<']);
+    let result = words
+        .next()
+        .filter(|result| *result != "?" && (on_socket || !ON_ANY_FILE.contains(&call)))?;
+    Some(format!("{call} {result} {}", words.next().filter(|_| result == "-1").unwrap_or("")))
+}
+
+#[test]
+fn strace_sees_the_same_calls_with_the_same_results_in_real_pytorch() {
+    let lab = Lab::new(2);
+    let (calls, prefix) = (format!("trace=%network,{}", ON_ANY_FILE.join(",")), lab.path("strace"));
+    let under_strace = Program::train(0, 2, &[]).under(&[
+        "strace",
+        "-ff",
+        "--seccomp-bpf",
+        "-y",
+        "-s0",
+        "-e",
+        &calls,
+        "-o",
+        &prefix,
+    ]);
+    let mut master = lab.spawn(0, traced(&lab, &["-f", "--json"], under_strace));
+    lab.spawn(1, Program::train(1, 2, &[])).succeeds();
+    master.succeeds();
+
+    let mut ours: BTreeMap<u64, Vec<String>> = BTreeMap::new();
+    for row in rows(&written(&lab)).iter().filter(|row| row["program"] != "strace") {
+        let call = format!(
+            "{} {} {}",
+            row["call"].as_str().unwrap(),
+            row["result"],
+            row["errno"].as_str().unwrap_or("")
+        );
+        ours.entry(row["tid"].as_u64().unwrap()).or_default().extend(vec![
+            call;
+            row["count"].as_u64().unwrap()
+                as usize
+        ]);
+    }
+    let mut theirs = BTreeMap::new();
+    for path in fs::read_dir(lab.path(""))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.file_stem().unwrap() == "strace")
+    {
+        let calls: Vec<_> =
+            fs::read_to_string(&path).unwrap().lines().filter_map(in_strace).collect();
+        theirs.insert(path.extension().unwrap().to_str().unwrap().parse().unwrap(), calls);
+    }
+    // A count of spins is given when they end, so only the order can differ.
+    for threads in [&mut ours, &mut theirs] {
+        threads.retain(|_, calls| !calls.is_empty());
+        threads.values_mut().for_each(|calls| calls.sort());
+    }
+    assert!(theirs.len() >= 3, "{theirs:?}");
+    assert_eq!(ours, theirs);
+    for message in ["store WAIT /default_pg/0//cpu//0/1", "Gloo address 192.168.77.1:"] {
+        assert!(written(&lab).contains(message), "{message}");
+    }
+}
+
+#[test]
+fn nccls_check_in_is_decoded_and_its_spins_are_counted() {
+    let (lab, library) = (Lab::new(2), nccl_library("2.21.5"));
+    let mut root = lab.spawn(0, traced(&lab, &[], lab.nccl(&library, "job", 0, 2)));
+    crate::support::wait_until(
+        "it spins",
+        || fs::read_to_string(lab.path("trace")).is_ok_and(|text| text.contains(" more")),
+        || root.output(),
+    );
+    lab.spawn(1, lab.nccl(&library, "job", 1, 2)).succeeds();
+    root.succeeds();
+    let text = written(&lab);
+    let line = text.lines().find(|line| line.contains("NCCL check-in rank 1/2")).unwrap();
+    assert!(line.contains("rank 0 recvfrom(") && line.contains(" <- 192.168.77.2:"), "{line}");
+}
+
+#[test]
+fn straces_options_keep_their_meanings() {
+    let lab = Lab::new(1);
+    let with = |options: &[&str]| {
+        lab.spawn(0, traced(&lab, options, Program::python(CALLS))).ends_with(7);
+        written(&lab)
+    };
+    let plain = with(&[]);
+    assert!(plain.contains("-> 127.0.0.2:7001) = -1 ECONNREFUSED in "), "{plain}");
+    assert!(
+        plain.contains("= -1 EAGAIN, 499 more") && plain.contains("+++ exited with status 7 +++"),
+        "{plain}"
+    );
+    assert!(!plain.contains("secret") && !plain.contains(":7002"), "{plain}");
+    assert!(with(&["-f"]).contains(":7002"));
+    assert!(with(&["-s", "8"]).contains(r#""secret\x1b["..."#));
+
+    let failed = with(&["-Z", "-tt", "-T", "-e", "trace=connect"]);
+    let line = failed.lines().find(|line| line.contains(":7001")).unwrap();
+    let time = line.split(' ').next().unwrap();
+    assert!(
+        time.len() == 15 && time.matches(':').count() == 2 && line.contains("ECONNREFUSED <0."),
+        "{line}"
+    );
+    assert!(!failed.contains(":7000"), "{failed}");
+
+    let table = with(&["-c"]);
+    let accepts: Vec<_> =
+        table.lines().find(|line| line.ends_with(" accept4")).unwrap().split_whitespace().collect();
+    assert_eq!(accepts[3..5], ["501", "500"]);
+
+    for (filter, expected) in [
+        (["--port", "7001"], 1),
+        (["--address", "127.0.0.2"], 1),
+        (["--protocol", "tcp"], 2),
+        (["--protocol", "nccl"], 0),
+    ] {
+        assert_eq!(
+            rows(&with(&[&filter[..], &["--json", "--call", "connect"]].concat())).len(),
+            expected,
+            "{filter:?}"
+        );
+    }
+}
+
+#[test]
+fn a_running_process_shows_the_call_that_it_is_stuck_in_and_one_that_is_gone_is_named() {
+    let lab = Lab::new(1);
+    let mut gone = lab.spawn(0, Program::new(&["true"]));
+    gone.succeeds();
+    let server = lab
+        .spawn(0, Program::python("socket.create_server(('127.0.0.1', 7000)).accept()[0].recv(9)"));
+    let waits =
+        || fs::read_to_string(format!("/proc/{}/wchan", server.pid())).unwrap().contains("accept");
+    crate::support::wait_until("it waits", waits, String::new);
+    let mut trace = lab.spawn(
+        0,
+        Program::new(&[
+            RANKSNOOP,
+            "trace",
+            "-p",
+            &gone.pid().to_string(),
+            "-p",
+            &server.pid().to_string(),
+        ]),
+    );
+    trace.wait_for("accept4(3 tcp 127.0.0.1:7000) <unfinished ...>");
+    lab.spawn(0, Program::python("socket.create_connection(('127.0.0.1', 7000)).send(b'abc')"))
+        .succeeds();
+    let output = trace.succeeds();
+    assert!(
+        output.contains("there is no process")
+            && output.contains("recvfrom(4 tcp 127.0.0.1:7000 <- "),
+        "{output}"
+    );
+}
