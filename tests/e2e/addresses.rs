@@ -5,9 +5,9 @@ use crate::support::{Lab, MASTER, Program, all_succeed, nccl_libraries, nccl_lib
 const UNREACHABLE: &str = "unreachable-address";
 const FAMILY: &str = "address-family-mismatch";
 
-/// Gives the host libvirt's bridge, ahead of its real interface, which becomes `eth1`.
+/// Gives the host a bridge for containers, ahead of its real interface, which becomes `eth1`.
 fn bridge_first(lab: &Lab, host: usize) {
-    lab.add_bridge(host, "virbr0", "192.168.122.1/24");
+    lab.add_bridge(host, "lxcbr0", "192.168.122.1/24");
     lab.sh(host, "ip link delete eth0");
     lab.plug(host, "eth1", &format!("{}/24", lab[host].ip));
 }
@@ -26,14 +26,14 @@ fn nccl_takes_the_first_interface_and_the_printed_fix_works() {
         let lab = Lab::new(2);
         bridge_first(&lab, 1);
         if on_both {
-            lab.add_bridge(0, "virbr0", "192.168.122.1/24");
+            lab.add_bridge(0, "lxcbr0", "192.168.122.1/24");
         }
         let mut ranks = lab.run_each(|rank| lab.nccl(&library, "job", rank, 2));
         ranks[0].wait_for("error[unreachable-address]");
         stop_all(&mut ranks);
         let report = lab.report();
         report.names(UNREACHABLE, &["node1"]).is("proven").says(&[
-            "192.168.122.1 of virbr0",
+            "192.168.122.1 of lxcbr0",
             if on_both { "never leaves it" } else { "is a bridge" },
         ]);
         lab.report_of(0).names(UNREACHABLE, &["192.168.77.2"]).is("likely");

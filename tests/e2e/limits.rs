@@ -3,7 +3,9 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::support::{Lab, MASTER, Program, Running, all_succeed, nccl_libraries, stop_all};
+use crate::support::{
+    Lab, MASTER, PYTHON, Program, Running, all_succeed, nccl_libraries, stop_all,
+};
 
 const GROUPS: &[&str] = &["init", "many_groups", "finish"];
 
@@ -77,9 +79,12 @@ fn a_store_and_gloo_run_out_of_descriptors_and_the_printed_fix_works() {
 fn nccl_runs_out_of_descriptors_at_its_hard_limit() {
     for library in nccl_libraries() {
         let lab = Lab::new(2);
-        let mut ranks = lab.run_each(|rank| {
-            after(["true", "ulimit -n 10"][rank], lab.nccl(&library, "job", rank, 2))
-        });
+        let rank = |rank| lab.nccl(&library, "job", rank, 2);
+        let leak = "import os, sys; [os.dup2(0, n) for n in range(3, 2040)]; os.execv(sys.argv[1], sys.argv[1:])";
+        let mut ranks = [
+            lab.run(0, rank(0)),
+            lab.run(1, after("ulimit -n 2048", rank(1).under(&[PYTHON, "-c", leak]))),
+        ];
         ranks[1].wait_for("error[descriptor-limit]");
         stop_all(&mut ranks);
         lab.report().names("descriptor-limit", &["node1"]).says(&["have the hard limit raised"]);
@@ -102,7 +107,9 @@ fn gloo_runs_out_of_ports_and_the_printed_fix_works() {
     ranks[0].wait_for("error[ports-exhausted]");
     stop_all(&mut ranks);
     let report = lab.report();
-    report.names("ports-exhausted", &["node0"]).says(&["is 40000-40011, and 12 of its 12 ports"]);
+    report
+        .names("ports-exhausted", &["node0"])
+        .says(&["is 40000-40011, and 12 of its 12 ports", "fell back to listening on 127.0.0.1"]);
 
     lab.sh(0, &report.command());
     lab.forget_captures();

@@ -18,23 +18,46 @@ pub fn jumbo() -> Lab {
 pub const TRUNK: &str = "ip link add br1 up type bridge; ip link set port1 master br1
     ip link add trunk0 up master br0 type veth peer name trunk1; ip link set trunk1 up master br1";
 
+const FIRST_HOP: &str = "ip link set port0 mtu 1500; ip link set port1 mtu 1500";
+
 #[test]
 fn large_packets_vanish_on_a_trunk_or_at_the_first_hop_and_the_printed_fix_works() {
-    let first_hop = "ip link set port0 mtu 1500; ip link set port1 mtu 1500";
-    for (fault, sign) in [(TRUNK, "despite"), (first_hop, "with no retransmission")] {
+    for fault in [TRUNK, FIRST_HOP] {
         let lab = jumbo();
         lab.network.switch.sh(fault).unwrap();
         let mut ranks = lab.train(BULK);
         lab.wait_for_finding("error[mtu-black-hole]");
         stop_all(&mut ranks);
         let report = lab.report();
-        report.names("mtu-black-hole", &["node0", "node1"]).says(&[sign, "is 9000", "8948 bytes"]);
+        report.names("mtu-black-hole", &["node0", "node1"]).says(&["is 9000", "8948 bytes"]);
 
         (0..2).for_each(|host| drop(lab.sh(host, &report.command())));
         lab.forget_captures();
         all_succeed(lab.train(BULK));
         lab.report().is_clean();
     }
+}
+
+/// Opens as NCCL's data connections do, waits for that to be acknowledged, and sends a tensor.
+fn send_tensor() -> Program {
+    Program::python(
+        "import fcntl, termios; s = socket.create_connection(('node0', 7000))\n\
+         s.send(bytes.fromhex('6c9d4bfcf2b94a5603000000'))\n\
+         while any(fcntl.ioctl(s, termios.TIOCOUTQ, bytes(4))): pass\n\
+         s.sendall(bytes(1 << 26))",
+    )
+}
+
+#[test]
+fn a_black_hole_with_no_retransmissions() {
+    let lab = jumbo();
+    lab.network.switch.sh(FIRST_HOP).unwrap();
+    let _receiver = lab.outsider(0, crate::ports::squatter(7000));
+    lab.run(1, send_tensor()).wait_for_live("mtu-black-hole").stop();
+    lab.report()
+        .names("mtu-black-hole", &["node1"])
+        .is("proven")
+        .says(&["with no retransmission", "the first hop"]);
 }
 
 #[test]
@@ -110,14 +133,18 @@ fn a_hang_with_clean_sockets_is_not_tcps_doing() {
 #[test]
 fn a_receiver_that_does_not_read_is_no_black_hole() {
     let lab = jumbo();
-    let hello = "bytes.fromhex('6c9d4bfcf2b94a5603000000')";
     let _receiver = lab.outsider(0, crate::ports::squatter(7000));
-    let sender = Program::python(&format!(
-        "s = socket.create_connection(('node0', 7000)); s.send({hello}); s.sendall(bytes(1 << 26))"
-    ));
     lab.spawn(
         1,
-        sender.under(&[RANKSNOOP, "run", "--timeout", "13", "--dir", &lab.path("captures"), "--"]),
+        send_tensor().under(&[
+            RANKSNOOP,
+            "run",
+            "--timeout",
+            "13",
+            "--dir",
+            &lab.path("captures"),
+            "--",
+        ]),
     )
     .ends_with(124);
     assert!(lab.report().is_quiet().protocols().contains("nccl-data"));

@@ -25,6 +25,7 @@ impl Cluster {
         lab.sh(0, &format!(
             "cp -r {} {dir}; cd {dir}; cp {RANKSNOOP} {} .; mkdir state node0 node1
              head -c 128 /dev/urandom > munge.key; chmod 600 munge.key
+             echo CgroupPlugin=cgroup/v1 > cgroup.conf
              printf 'RANKSNOOP={dir}/ranksnoop\\nRANKSNOOP_DIR={dir}/jobs\\nRANKSNOOP_RUN={dir}/run\\n' >> ranksnoop.conf",
             in_tests("../deploy/slurm"), in_tests("programs/train.py")
         ));

@@ -51,7 +51,7 @@ pub fn begin(sh: &Shell) -> Result<PathBuf> {
     Ok(file)
 }
 
-/// Prints the table, and fails on a wrong name or a false alarm.
+/// Prints the table, and fails on a false alarm, or on a wrong name from all hosts.
 pub fn conclude(scores: &str) -> Result<()> {
     let all = scores.lines().map(serde_json::from_str).collect::<Result<Vec<Scenario>, _>>()?;
     let (healthy, faulty): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.planted.is_empty());
@@ -83,6 +83,9 @@ pub fn conclude(scores: &str) -> Result<()> {
             one.scenario, one.planted, one.all_hosts, one.each_host
         );
     }
-    ensure!(wrong.is_empty(), "{} runs had a wrong diagnosis", wrong.len());
+    // One host may see nothing but a true consequence of another's fault.
+    let failed =
+        wrong.iter().filter(|one| one.planted.is_empty() || one.together() == Grade::Wrong).count();
+    ensure!(failed == 0, "{failed} runs had a wrong diagnosis or a false alarm");
     Ok(())
 }

@@ -30,7 +30,9 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
         if let Some(world_size) = sizes.max().filter(|size| seen.len() < *size as usize) {
             remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
         }
-        remarks.extend(beyond_tcp(model, *job).filter(|_| verdict == Verdict::Clean));
+        remarks.extend(
+            beyond_tcp(model, *job).filter(|_| model.started_up(*job) && model.lost_events == 0),
+        );
     }
     remarks
 }

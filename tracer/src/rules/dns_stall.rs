@@ -1,3 +1,4 @@
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Finding, Severity, by_job, words};
@@ -17,6 +18,7 @@ rule! {
     /// it waited.
     ///
     /// **Fix.** List the job's hosts in /etc/hosts, or correct the name servers in /etc/resolv.conf.
+    /// PyTorch asks about an IPv4 address as `::ffff:ADDRESS`, so its line must be written that way.
     "dns-stall"
 }
 
@@ -95,11 +97,15 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
         if first.first.outcome == Resolution::Unanswered { "does not answer" } else { "is slow" };
     finding.cause = (!resolvers.is_empty())
         .then(|| format!("the name server of {} ({resolvers}) {trouble}", model[own.host].name));
-    let line = first.first.name.parse().ok().map(|ip| match model.place_of(ip, own.host) {
-        Place::Host(host) if let Some(facts) = &model[host].facts => {
-            format!("`{ip} {}`", words::shell_word(&facts.name))
-        }
-        _ => format!("a line for {ip}"),
+    let line = first.first.name.parse().ok().map(|ip: IpAddr| {
+        let name = match model.place_of(ip, own.host) {
+            Place::Host(host) if let Some(facts) = &model[host].facts => {
+                words::shell_word(&facts.name)
+            }
+            _ => "NAME".into(),
+        };
+        // PyTorch asks in this form, which a plain IPv4 line does not answer.
+        format!("`{}{ip} {name}`", if ip.is_ipv4() { "::ffff:" } else { "" })
     });
     finding.fix = format!(
         "on {}, add {} to /etc/hosts, and the job's other hosts too; or correct the name servers in /etc/resolv.conf",

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::interface_advice::{self, Patient};
 use super::words::{self, count};
-use super::{Confidence, Evidence, Finding, Severity, loopback_cause, loopback_listeners};
+use super::{
+    Confidence, Evidence, Finding, Severity, loopback_cause, loopback_listeners, ports_exhausted,
+};
 use crate::capture::{Direction, Errno, Message};
 use crate::model::{Advert, HostRef, JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
 
@@ -115,6 +117,13 @@ fn check(model: &Model) -> Vec<Finding> {
 fn from_advert<'a>(model: &'a Model, advert: &'a Advert, group: &[&Advert]) -> Option<Case<'a>> {
     let Advert { address, origin, job, .. } = *advert;
     let seen_at = model[advert.seen_on].host;
+    if let Some(Place::Host(host)) = origin
+        && model
+            .listeners_at(host, address)
+            .any(|listener| ports_exhausted::is_last_resort(model, listener))
+    {
+        return None;
+    }
     let same_name =
         advert.hostname.as_ref() == model[seen_at].facts.as_ref().map(|facts| &facts.name);
     if origin.is_none() && (same_name || advert.hostname.is_none()) {

@@ -126,7 +126,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     });
     finding.fix = match address {
         Some(ip) => format!(
-            "give the master as an address, MASTER_ADDR={ip}, or add `{ip} {}` to /etc/hosts on these hosts",
+            "set MASTER_ADDR={ip} in place of the name, or add `{ip} {}` to /etc/hosts on these hosts",
             shell_word(name)
         ),
         None => format!(

@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use super::patience::{self, RECOVERY};
 use super::{Finding, Severity, by_job, words};
 use crate::capture::Errno;
-use crate::model::{JobRef, Model, Moment, Socket};
+use crate::model::{JobRef, Model, Moment, Refusal, Socket};
 
 rule! {
     /// The kernel had no ephemeral port left to give.
@@ -11,7 +11,8 @@ rule! {
     /// Each listener of Gloo and NCCL and each outgoing connection takes one, and a closed connection
     /// keeps its port for a minute. The error reads like a taken port or a bad address.
     ///
-    /// **You may see** `Address already in use` with no port named, or `Cannot assign requested address`.
+    /// **You may see** `Address already in use` with no port named, `Cannot assign requested address`,
+    /// or Gloo's warning that it cannot resolve the host's name and falls back to loopback.
     ///
     /// **How it is found.** A `bind` to port 0 fails with EADDRINUSE, or a `connect` with EADDRNOTAVAIL
     /// while nine tenths of the range are taken. It is a note if the process gets a port later.
@@ -71,6 +72,21 @@ fn case<'a>(model: &Model, socket: &'a Socket, at: Moment, errno: Errno) -> Opti
     })
 }
 
+/// Whether Gloo put this listener on loopback because its real address had no port left.
+pub(super) fn is_last_resort(model: &Model, listener: &Socket) -> bool {
+    let just_refused = |other: &Socket| {
+        other.refusal.is_some_and(|Refusal { at, address, errno }| {
+            errno == Errno::ADDRESS_IN_USE
+                && address.port() == 0
+                && !address.ip().is_loopback()
+                && at <= listener.opened
+                && listener.opened.since(at) < RECOVERY
+        })
+    };
+    listener.local.ip().is_loopback()
+        && listener.owner.is_some_and(|owner| model.sockets_of(owner).any(just_refused))
+}
+
 fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     let is_harmful = |case: &&Case| {
         case.socket.owner.is_some_and(|owner| {
@@ -79,7 +95,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
                     && if case.socket.dialled.is_some() {
                         other.dialled.and(other.established).is_some()
                     } else {
-                        other.any_port && other.listening.is_some()
+                        other.any_port && other.listening.is_some() && !is_last_resort(model, other)
                     }
             };
             let last = model
@@ -110,6 +126,12 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
         .target()
         .map_or("asked for any free port".into(), |target| format!("dialled {target}"));
     finding.cite(model, case.at, case.socket, format!("{call} and got {}", case.errno));
+    let fallback = model
+        .sockets_of(case.socket.owner?)
+        .find(|other| other.listening.is_some() && is_last_resort(model, other));
+    finding.consequences.extend(fallback.map(|listener| {
+        format!("it fell back to listening on {}, which other hosts cannot reach", listener.local)
+    }));
     let lingering = case
         .time_wait
         .filter(|count| *count > 0)

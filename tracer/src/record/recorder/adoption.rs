@@ -1,6 +1,7 @@
 //! Takes processes that are already running into the job.
 
 use std::collections::HashMap;
+use std::io;
 
 use anyhow::Result;
 use procfs::process::Stat;
@@ -101,9 +102,14 @@ impl Recorder {
     fn adopt_one(&mut self, stat: &Stat) -> Result<ProcessId> {
         let pid = Pid(stat.pid as u32);
         let netns = self.watch(pid).map_err(|error| {
-            self.client
-                .check(pid)
-                .map_or(anyhow::anyhow!("it ended during the snapshot"), |()| error)
+            let is_gone = error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+            if is_gone || self.client.check(pid).is_err() {
+                anyhow::anyhow!("it ended during the snapshot")
+            } else {
+                error
+            }
         })?;
         let inherited = self.launch_of(stat.ppid as u32);
         let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
