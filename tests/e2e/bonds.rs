@@ -9,7 +9,7 @@ fn one_flow_leaves_a_member_idle_in_each_mode_and_the_printed_fix_works() {
         r#"{}
         bond balance-alb; send 1
         bond 802.3ad; send 1
-        bond balance-xor; send 16
+        bond balance-xor; send 4
         ip netns exec near $(ranksnoop report captures | sed -n 's/.*run `sudo \([^`]*\)`.*/\1/p'); send 16
         bond active-backup; send 1"#,
         include_str!("../programs/bond.sh")

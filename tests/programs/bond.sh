@@ -1,5 +1,5 @@
-# In a guest: `bond MODE` joins two namespaces by two links of 20 Mbit/s, and `send FLOWS` records
-# that many of NCCL's data connections across them, until 16 MB have been seen.
+# In a guest: `bond MODE` joins two namespaces by two links of 12 Mbit/s, and `send FLOWS` records
+# that many of NCCL's data connections across them, which carry 16 MiB in all.
 
 bond() {
     mkdir -p /run /var/run
@@ -13,30 +13,31 @@ bond() {
         ip -n near link add $member type veth peer name $member netns far
         for side in near far; do
             ip -n $side link set $member master bond0
-            ip -n $side link set $member up
+            ip -n $side link set $member mtu 9000 up
         done
-        tc -n near qdisc add dev $member root tbf rate 20mbit burst 64kb latency 100ms
+        tc -n near qdisc add dev $member root tbf rate 12mbit burst 64kb latency 500ms
     done
     ip -n near address add 10.0.0.1/24 dev bond0
     ip -n far address add 10.0.0.2/24 dev bond0
-    for side in near far; do ip -n $side link set bond0 up; done
+    for side in near far; do ip -n $side link set bond0 mtu 9000 up; done
     until ip netns exec near ping -c 1 -W 1 10.0.0.2 >/dev/null; do :; done
 }
 
 send() {
     rm -rf captures
+    blocks="bs=256k count=$((64 / $1))"
+    # The sender stays until the receiver has all of it.
+    cat >sender <<END
+printf '\154\235\113\374\362\271\112\126\003\0\0\0'; dd if=/dev/zero $blocks; read end
+END
     for flow in $(seq $1); do
-        sleep 600 | ip netns exec far nc -l -p $((7000 + flow)) >/dev/null 2>&1 &
+        ip netns exec far nc -l -p $((7000 + flow)) -e dd of=/dev/null iflag=fullblock $blocks \
+            2>/dev/null &
     done
     until [ $(ip netns exec far netstat -ltn | grep -c LISTEN) -ge $1 ]; do sleep 0.2; done
     ip netns exec near ranksnoop run --dir captures -- sh -c "
-        for flow in \$(seq $1); do
-            (printf '\154\235\113\374\362\271\112\126\003\0\0\0'; cat /dev/zero) |
-                nc 10.0.0.2 \$((7000 + flow)) &
-        done
-        until ranksnoop report captures | grep -E ' (1[6-9]|[2-9].)\.. MB '; do sleep 1; done
-        killall nc" >/dev/null 2>&1
-    killall sleep
+        for flow in \$(seq $1); do nc 10.0.0.2 \$((7000 + flow)) -e sh sender & done
+        wait" >/dev/null 2>&1
     echo '=== report'
     ranksnoop report captures --format json
 }
