@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod cross;
+mod dist;
 mod ebpf;
 mod fuzz;
 mod guest;
@@ -24,6 +25,8 @@ enum Task {
     Accuracy,
     /// Build ranksnoop and run its demo
     Demo,
+    /// Build a portable binary, a .deb and a wheel in target/dist, and run the demo from each
+    Dist,
     /// Rebuild the committed eBPF object
     Ebpf {
         /// Change nothing; fail unless the committed object is what the source compiles to
@@ -68,6 +71,7 @@ fn main() -> Result<()> {
             install::debian(&sh, &["iproute2", "nftables"])?;
             Ok(cmd!(sh, "cargo run --locked --release -- demo").run()?)
         }
+        Task::Dist => dist::build(&sh),
         Task::Ebpf { check } => ebpf::build(&sh, check),
         Task::Fuzz { target, seconds } => fuzz::run(&sh, target, seconds),
         Task::Gpu => suites::gpu(&sh),

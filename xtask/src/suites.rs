@@ -17,6 +17,7 @@ const SUITES: &[&str] = &["bullseye"];
 const MORE_SUITES: &[&str] = &["bookworm", "trixie"];
 const PACKAGES: &[&str] = &[
     "busybox-static",
+    "chromium",
     "cpio",
     "haproxy",
     "iproute2",

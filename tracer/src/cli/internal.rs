@@ -25,6 +25,10 @@ pub enum Internal {
         max_bytes: u64,
     },
     Witness,
+    /// Write man pages and shell completions under a `share` folder, for packages
+    Manuals {
+        share: PathBuf,
+    },
     /// One rank of a probe, with its task in JSON
     ProbeRank {
         task: String,
@@ -64,6 +68,7 @@ impl Internal {
                 )?;
             }
             Self::Witness => signals::witness()?,
+            Self::Manuals { share } => super::manuals::write(&share)?,
             Self::ProbeRank { task } => {
                 worker::conclude(serde_json::from_str::<worker::Task>(&task)?.perform())
             }

@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod explain;
 mod internal;
+mod manuals;
 mod output;
 mod probe;
 mod report;
