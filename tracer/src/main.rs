@@ -8,6 +8,7 @@ mod lab;
 mod model;
 mod probe;
 mod record;
+mod redact;
 mod report;
 mod rules;
 mod session;

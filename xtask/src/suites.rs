@@ -28,6 +28,7 @@ const PACKAGES: &[&str] = &[
     "nftables",
     "procps",
     "python3",
+    "python3-jsonschema",
     "qemu-system-x86",
     "strace",
     "sudo",

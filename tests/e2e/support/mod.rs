@@ -1,5 +1,7 @@
 //! Test hosts, the programs that run on them, and what ranksnoop said about it.
 
+pub mod browser;
+pub mod cluster;
 pub mod guest;
 #[path = "../../../tracer/src/lab/network.rs"]
 pub mod network;
@@ -7,6 +9,7 @@ mod outcome;
 mod running;
 mod scores;
 mod steps;
+pub mod stored;
 pub mod terminal;
 
 use std::env;

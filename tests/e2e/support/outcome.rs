@@ -43,6 +43,16 @@ impl Outcome {
         assert_eq!(output.status.code(), status_of(&json));
         let text = String::from_utf8(report("text").stdout).unwrap();
         println!("{text}");
+        // Every scenario is also a test that redaction keeps its findings.
+        let redacted = Command::new(RANKSNOOP).args(["report", "--redact"]).args(paths).output();
+        let redacted = redacted.unwrap();
+        let complaint = String::from_utf8_lossy(&redacted.stderr);
+        assert!(
+            matches!(redacted.status.code(), Some(0 | 1 | 3))
+                && !complaint.contains("redaction changed"),
+            "{}{complaint}",
+            String::from_utf8_lossy(&redacted.stdout)
+        );
         Self::new(json, text)
     }
 

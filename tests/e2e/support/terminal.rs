@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -12,7 +13,11 @@ use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 use super::network::Background;
 use super::wait_until;
 
+/// So many that nothing scrolls away.
+const ROWS: u16 = 500;
+
 pub struct Terminal {
+    columns: u16,
     keyboard: File,
     screen: Arc<Mutex<String>>,
     /// How much of the screen has been matched.
@@ -21,7 +26,12 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    pub fn start(mut command: Command) -> Self {
+    /// On a terminal that does not tell its size.
+    pub fn start(command: Command) -> Self {
+        Self::of_width(0, command)
+    }
+
+    pub fn of_width(columns: u16, mut command: Command) -> Self {
         let master = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
         grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
         let slave = File::from(
@@ -32,6 +42,9 @@ impl Terminal {
             )
             .unwrap(),
         );
+        let size = libc::winsize { ws_row: ROWS, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+        // SAFETY: the descriptor is open, and the call only reads `size`.
+        assert_eq!(unsafe { libc::ioctl(slave.as_raw_fd(), libc::TIOCSWINSZ, &size) }, 0);
         command.stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
         // SAFETY: both calls are async-signal-safe.
         unsafe {
@@ -51,7 +64,20 @@ impl Terminal {
                 shown.lock().unwrap().push_str(&String::from_utf8_lossy(&bytes[..length]));
             }
         });
-        Self { keyboard, screen, seen: 0, _program }
+        Self { columns, keyboard, screen, seen: 0, _program }
+    }
+
+    /// All that was written, with its escape codes.
+    pub fn written(&self) -> String {
+        self.screen.lock().unwrap().clone()
+    }
+
+    /// The rows that a person sees, down to the last that is not blank.
+    pub fn rows(&self) -> Vec<String> {
+        let mut emulator = vt100::Parser::new(ROWS, self.columns, 0);
+        emulator.process(self.written().as_bytes());
+        let rows: Vec<_> = emulator.screen().rows(0, self.columns).collect();
+        rows.join("\n").trim_end().lines().map(|row| row.trim_end().into()).collect()
     }
 
     pub fn send(&mut self, keys: &str) -> &mut Self {

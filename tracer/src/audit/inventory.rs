@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::capture::{Action, HostFacts};
@@ -20,7 +21,7 @@ struct Product {
     source: String,
 }
 
-#[derive(Serialize, Deserialize, PartialEq)]
+#[derive(Serialize, Deserialize, PartialEq, JsonSchema)]
 pub struct Item {
     /// `firewall`, `bpf`, `preload` or `product`.
     pub kind: String,

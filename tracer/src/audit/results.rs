@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::baseline::{Baseline, Difference};
@@ -16,7 +17,7 @@ use crate::report::section::Section;
 use crate::report::{Report, Verdict};
 use crate::rules::{relay, words};
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Pass,
@@ -35,7 +36,7 @@ impl Outcome {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct CheckResult {
     pub id: &'static str,
     behaviour: &'static str,
@@ -54,17 +55,18 @@ pub struct CheckResult {
     paths: Vec<PathResult>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct PathResult {
     path: String,
     attempts: usize,
     failures: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Results {
     host: String,
     kernel: String,
+    #[schemars(with = "String", extend("format" = "date-time"))]
     time: jiff::Timestamp,
     checks: Vec<CheckResult>,
     /// The narrowest changes that would make the failed checks pass.
@@ -125,6 +127,7 @@ impl Results {
     pub fn judge(&self, report: &mut Report) {
         // Thousands of test connections would bury the result. The capture has them.
         report.connections.clear();
+        report.failed_connections.clear();
         let failed: Vec<_> =
             self.checks.iter().filter(|check| check.result == Outcome::Fail).collect();
         let tally = format!("{} of {} checks failed", failed.len(), self.checks.len());

@@ -19,7 +19,7 @@ pub use self::host::*;
 pub use self::lookup::*;
 pub use self::message::*;
 pub use self::process::*;
-pub use self::reader::{Loaded, load};
+pub use self::reader::{Loaded, load, load_counting};
 pub use self::socket::*;
 pub use self::thinning::Thinning;
 pub use self::traffic::*;

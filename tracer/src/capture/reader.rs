@@ -33,30 +33,39 @@ pub struct Loaded {
 
 /// Opens files, and the files in folders. Fails only if there is no capture among them.
 pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
+    load_counting(paths, |_, _| {})
+}
+
+/// As [`load`], telling `count` the number of each file that it opens, and how many there are.
+pub fn load_counting(paths: &[PathBuf], count: impl Fn(usize, usize)) -> Result<Loaded> {
     let mut loaded = Loaded::default();
     let mut index_by_id = HashMap::new();
+    let mut files = Vec::new();
     for path in paths {
-        let files = files_in(path).unwrap_or_else(|error| {
-            loaded.problems.push(format!("cannot read {}: {error:#}", path.display()));
-            Vec::new()
-        });
-        for file in files {
-            let (capture, damage) = match open(&file) {
-                Ok(opened) => opened,
-                Err(error) => {
-                    loaded.problems.push(format!("cannot read {}: {error:#}", file.display()));
-                    continue;
-                }
-            };
-            let partly = |damage| format!("{} is read only in part: {damage}", file.display());
-            loaded.problems.extend(damage.map(partly));
-            let next = loaded.captures.len();
-            let index = *index_by_id.entry(capture.header.id.clone()).or_insert(next);
-            match loaded.captures.get_mut(index) {
-                None => loaded.captures.push(capture),
-                Some(copy) if copy.events.len() < capture.events.len() => *copy = capture,
-                Some(_) => {}
+        match files_in(path) {
+            Ok(found) => files.extend(found),
+            Err(error) => {
+                loaded.problems.push(format!("cannot read {}: {error:#}", path.display()));
             }
+        }
+    }
+    for (number, file) in (1..).zip(&files) {
+        count(number, files.len());
+        let (capture, damage) = match open(file) {
+            Ok(opened) => opened,
+            Err(error) => {
+                loaded.problems.push(format!("cannot read {}: {error:#}", file.display()));
+                continue;
+            }
+        };
+        let partly = |damage| format!("{} is read only in part: {damage}", file.display());
+        loaded.problems.extend(damage.map(partly));
+        let next = loaded.captures.len();
+        let index = *index_by_id.entry(capture.header.id.clone()).or_insert(next);
+        match loaded.captures.get_mut(index) {
+            None => loaded.captures.push(capture),
+            Some(copy) if copy.events.len() < capture.events.len() => *copy = capture,
+            Some(_) => {}
         }
     }
     ensure!(!loaded.captures.is_empty(), loaded.problems.join("\n"));

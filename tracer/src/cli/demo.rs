@@ -35,17 +35,15 @@ impl Demo {
         let mut named = 0;
         for fault in &faults {
             let Scene { code, story, .. } = fault.scene();
-            terminal::to_stdout(&format!(
-                "{BOLD}Planting {code}{BOLD:#}\n{DIM}{story}{DIM:#}\n\n"
-            ))?;
+            terminal::show(&format!("{BOLD}Planting {code}{BOLD:#}\n{DIM}{story}{DIM:#}\n\n"))?;
             let report = fault.scene().play()?;
-            terminal::to_stdout(&(text::report(&report) + "\n"))?;
+            terminal::show(&(text::report(&report) + "\n"))?;
             named += usize::from(
                 report.findings.first().is_some_and(|first| first.code == code && first.is_fault()),
             );
         }
         let style = if named == faults.len() { GREEN } else { RED };
-        terminal::to_stdout(&format!(
+        terminal::show(&format!(
             "{style}{named} of {} planted faults named.{style:#} Next: ranksnoop run -- torchrun ...\n",
             faults.len()
         ))?;

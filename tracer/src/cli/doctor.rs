@@ -22,10 +22,7 @@ impl Doctor {
                 Outcome::Limited(text) => (YELLOW, "note", text),
                 Outcome::Bad(text) => (RED, "FAIL", text),
             };
-            terminal::to_stdout(&format!(
-                "{style}{mark:<5}{style:#}{subject:<10} {}\n",
-                inert(text)
-            ))?;
+            terminal::show(&format!("{style}{mark:<5}{style:#}{subject:<10} {}\n", inert(text)))?;
         }
         Ok(checks.iter().any(|(_, outcome)| matches!(outcome, Outcome::Bad(_))).into())
     }

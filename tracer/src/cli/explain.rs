@@ -50,7 +50,7 @@ impl Explain {
                 )
             }
         };
-        terminal::to_stdout(&text)?;
+        terminal::show(&text)?;
         Ok(0)
     }
 }

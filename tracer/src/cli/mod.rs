@@ -11,6 +11,7 @@ mod output;
 mod probe;
 mod report;
 mod run;
+mod schema;
 mod trace;
 
 use std::path::PathBuf;
@@ -44,6 +45,7 @@ enum Command {
     Demo(demo::Demo),
     Explain(explain::Explain),
     Doctor(doctor::Doctor),
+    Schema(schema::Schema),
     #[command(subcommand, hide = true)]
     Internal(internal::Internal),
 }
@@ -61,6 +63,7 @@ impl Cli {
             Command::Demo(command) => command.run(),
             Command::Explain(command) => command.run(),
             Command::Doctor(command) => command.run(self.verbose),
+            Command::Schema(command) => command.run(),
             Command::Internal(command) => command.run(self.verbose),
         }
     }

@@ -1,5 +1,6 @@
 //! `--format` and `-o`, for every command that ends in a report.
 
+use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -8,7 +9,7 @@ use serde::Serialize;
 
 use crate::failure::Usage;
 use crate::report::section::Section;
-use crate::report::{Report, markdown, terminal, text};
+use crate::report::{Report, html, markdown, terminal, text};
 use crate::team::Seat;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -16,10 +17,12 @@ enum Format {
     Text,
     Json,
     Markdown,
+    Html,
 }
 
 #[derive(Args)]
 pub struct Output {
+    /// Markdown fits an issue, and HTML is one page that works offline
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
     /// Write to this file instead of standard output
@@ -49,20 +52,21 @@ impl Output {
         sections: &[Section],
         extra: &impl Serialize,
     ) -> Result<u8> {
+        let columns = terminal::columns(io::stdout()).filter(|_| self.output.is_none());
         let styled = match self.format {
-            Format::Text => {
-                sections.iter().map(text::section).collect::<String>() + &text::report(report)
-            }
+            Format::Text => text::with_sections(report, sections, columns),
             Format::Json => serde_json::to_string_pretty(&Document { report, extra })? + "\n",
             Format::Markdown => markdown::report(report, sections),
+            Format::Html => html::report(report, sections)?,
         };
-        match &self.output {
-            Some(file) => std::fs::write(file, terminal::plain(&styled))
+        match (&self.output, self.format) {
+            (Some(file), _) => std::fs::write(file, terminal::plain(&styled))
                 .with_context(|| {
                     format!("cannot write {}. Name another file with -o", file.display())
                 })
                 .map_err(Usage)?,
-            None => terminal::to_stdout(&styled).context("cannot write the report")?,
+            (None, Format::Text) => terminal::show(&styled).context("cannot write the report")?,
+            (None, _) => terminal::to_stdout(&styled).context("cannot write the report")?,
         }
         Ok(report.verdict.exit_status())
     }

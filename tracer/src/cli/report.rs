@@ -1,12 +1,16 @@
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 
 use super::output::Output;
+use crate::capture::{self, Capture};
 use crate::failure::Usage;
+use crate::report::meter::Meter;
 use crate::report::terminal;
-use crate::{capture, report};
+use crate::rules::words;
+use crate::{redact, report};
 
 /// Diagnose captures together, from one host or many. Needs no privilege
 #[derive(Args)]
@@ -17,12 +21,59 @@ pub struct Report {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     output: Output,
+    /// Replace host names, users, folders and addresses with aliases
+    #[arg(long)]
+    redact: bool,
+    /// Write the redacted captures into this folder too
+    #[arg(long, value_name = "DIR", requires = "redact")]
+    save_captures: Option<PathBuf>,
 }
 
 impl Report {
     pub fn run(self) -> Result<u8> {
-        let capture::Loaded { captures, problems } = capture::load(&self.paths).map_err(Usage)?;
+        let meter = Meter::start();
+        let reading = |number, all| meter.show(format!("reading capture {number} of {all}"));
+        let capture::Loaded { mut captures, mut problems } =
+            capture::load_counting(&self.paths, reading).map_err(Usage)?;
+        meter.show(format!("joining {}", words::count(captures.len(), "capture")));
+        let mut report = report::Report::of(&captures);
+        if self.redact {
+            meter.show("redacting".into());
+            redact::redact(&mut captures);
+            let original = std::mem::replace(&mut report, report::Report::of(&captures));
+            problems.extend((diagnosis(&original) != diagnosis(&report)).then(|| {
+                "redaction changed the findings; compare with a report made without --redact \
+                 before you share this one"
+                    .into()
+            }));
+        }
+        if let Some(dir) = &self.save_captures {
+            meter.show("saving the redacted captures".into());
+            save(&captures, dir)?;
+        }
+        drop(meter);
         problems.iter().for_each(|problem| terminal::warn(problem));
-        self.output.write(&report::Report::of(&captures), &[], &())
+        self.output.write(&report, &[], &())
     }
+}
+
+fn diagnosis(report: &report::Report) -> impl PartialEq {
+    let mut findings: Vec<_> =
+        report.findings.iter().map(|one| (one.code, one.severity, one.confidence)).collect();
+    findings.sort();
+    (report.verdict, findings)
+}
+
+/// The folder is about to be shared, so it must hold nothing else.
+fn save(captures: &[Capture], dir: &Path) -> Result<(), Usage> {
+    let saved = match dir.read_dir().map(|mut entries| entries.next()) {
+        Ok(Some(_)) => Err(ErrorKind::DirectoryNotEmpty.into()),
+        _ => redact::save(captures, dir),
+    };
+    saved.map_err(|error| {
+        Usage(anyhow!(
+            "cannot save captures in {}: {error}. Give --save-captures a new or empty folder",
+            dir.display()
+        ))
+    })
 }

@@ -138,6 +138,7 @@ impl<'c> Reader<'_, 'c> {
             let name = format!("netns-{netns}");
             hosts.push(Host {
                 name,
+                kernel: self.capture.header.kernel.clone(),
                 facts: None,
                 watched_until: Moment::LONG_AGO,
                 gaps: false,

@@ -8,6 +8,8 @@ use crate::capture::{Depth, FirewallRule, HostFacts, Interface};
 pub struct Host {
     /// A label, with a suffix where two hosts have the same name.
     pub name: String,
+    /// The kernel's release.
+    pub kernel: String,
     pub facts: Option<HostFacts>,
     /// The capture holds everything up to this moment.
     pub watched_until: Moment,

@@ -1,5 +1,6 @@
 //! What a probe measured, as part of a report.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Backend;
@@ -10,7 +11,8 @@ use crate::report::section::Section;
 use crate::report::{Report, Verdict};
 use crate::rules::words::count;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Probe")]
 pub struct Results {
     backend: Backend,
     /// Why this backend, if none was named.
@@ -23,7 +25,8 @@ pub struct Results {
     results: Vec<Row>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ProbeRow")]
 struct Row {
     collective: Collective,
     bytes: u64,

@@ -3,6 +3,7 @@
 //! Sizes, time and bandwidths are defined as nccl-tests defines them.
 
 use clap::Args;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Backend;
@@ -43,7 +44,7 @@ pub fn bytes(text: &str) -> Result<u64, String> {
         .ok_or("give a whole size from 1 to 8G, such as 512, 64K or 128M".into())
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Collective {
     AllReduce,

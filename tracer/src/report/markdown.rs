@@ -17,7 +17,7 @@ pub fn report(report: &Report, sections: &[Section]) -> String {
             .collect();
         page += &format!("### {}\n\n{block}\n", finding.code);
     }
-    page + &format!("ranksnoop {}\n", env!("CARGO_PKG_VERSION"))
+    page + section(&report.setup).trim_end() + "\n"
 }
 
 fn section(section: &Section) -> String {

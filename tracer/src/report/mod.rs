@@ -1,11 +1,15 @@
-//! Findings to text and JSON. [`Report`] is the JSON contract: add fields, never change one.
+//! Findings to every format. [`Report`] is the JSON contract: add fields, never change one.
 
+mod fold;
+pub mod html;
 pub mod markdown;
+pub mod meter;
 pub mod progress;
 mod remarks;
 mod roll_call;
 mod rows;
 pub mod section;
+mod setup;
 mod snapshots;
 mod startup;
 pub mod terminal;
@@ -62,6 +66,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// What the captures could not show, and where to look next.
     pub remarks: Vec<String>,
+    /// Versions, interfaces and variables, for the formats that are sent to other people.
+    #[serde(skip)]
+    pub setup: Section,
     pub hosts: Vec<String>,
     pub ranks: Vec<RankRow>,
     /// Those that the store or root is known not to have heard from.
@@ -130,6 +137,7 @@ impl Report {
             let known: std::collections::HashSet<_> = own.iter().cloned().collect();
             own.extend(more.into_iter().filter(|text| !known.contains(text)));
         }
+        self.setup = later.setup;
         self.findings.extend(later.findings);
         self.ranks.extend(later.ranks);
         self.absent_ranks.extend(later.absent_ranks);
@@ -217,6 +225,7 @@ impl Report {
                 .then_some(model.lost_events),
             partial: model.cut_off,
             remarks: remarks::of(model, verdict, &training),
+            setup: setup::of(model, &findings),
             findings,
             hosts: model.hosts.iter().map(|host| host.name.clone()).collect(),
             ranks,

@@ -41,6 +41,19 @@ pub enum Phase {
     NcclBootstrap,
 }
 
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Loading => "loading",
+            Self::LateStart => "late start",
+            Self::Dns => "DNS",
+            Self::Store => "store",
+            Self::Mesh => "mesh",
+            Self::NcclBootstrap => "NCCL bootstrap",
+        }
+    }
+}
+
 pub fn of(model: &Model, job: JobRef) -> Option<Startup> {
     let ranks = model.current_ranks(job);
     let members =
@@ -117,21 +130,17 @@ pub fn of(model: &Model, job: JobRef) -> Option<Startup> {
 
 impl Startup {
     pub fn describe(&self) -> String {
-        let describe = |row: &PhaseRow| {
-            let name = match row.phase {
-                Phase::Loading => "loading",
-                Phase::LateStart => "late start",
-                Phase::Dns => "DNS",
-                Phase::Store => "store",
-                Phase::Mesh => "mesh",
-                Phase::NcclBootstrap => "NCCL bootstrap",
-            };
-            let rank = row
-                .rank
-                .filter(|_| row.seconds >= 1.0)
-                .map_or(String::new(), |rank| format!(" (rank {rank})"));
-            format!("{name} {}{rank}", words::duration(Duration::from_secs_f64(row.seconds)))
-        };
-        self.phases.iter().map(describe).collect::<Vec<_>>().join(", ")
+        self.phases.iter().map(PhaseRow::describe).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl PhaseRow {
+    pub fn describe(&self) -> String {
+        let rank = self
+            .rank
+            .filter(|_| self.seconds >= 1.0)
+            .map_or(String::new(), |rank| format!(" (rank {rank})"));
+        let took = words::duration(Duration::from_secs_f64(self.seconds));
+        format!("{} {took}{rank}", self.phase.name())
     }
 }

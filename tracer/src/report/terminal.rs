@@ -1,8 +1,12 @@
 //! Writing to a terminal or a log. Colour is dropped where it is not wanted.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 
 use anstyle::{AnsiColor, Style};
+use nix::sys::termios::{OutputFlags, tcgetattr};
+
+use super::fold;
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -48,9 +52,42 @@ pub fn warn(text: &str) {
     to_stderr(&warning(text));
 }
 
+/// The width of `stream`, if it is a terminal that has one.
+pub fn columns(stream: impl AsFd) -> Option<usize> {
+    terminal_size::terminal_size_of(stream).map(|(width, _)| width.0.into())
+}
+
 /// In one write, so that it does not mix with the job's lines. A closed stderr is no error.
 pub fn to_stderr(styled: &str) {
-    let _ = io::stderr().write_all(for_stream(styled, &io::stderr()).as_bytes());
+    let mut stderr = io::stderr();
+    let mut text = for_stream(styled, &stderr);
+    if stderr.is_terminal() {
+        text = on_lines_of_its_own(&text, &stderr);
+    }
+    let _ = stderr.write_all(text.as_bytes());
+}
+
+/// The job shares the terminal. It may be in the middle of a line, or have made the terminal raw.
+fn on_lines_of_its_own(text: &str, terminal: impl AsFd) -> String {
+    let text = match columns(&terminal) {
+        // A line's worth of spaces spills onto the next line unless it starts in the first column.
+        // Asking where the cursor is would take the answer from the job's input.
+        Some(columns) => format!("{:columns$}\r{}", "", fold::lines(text, columns)),
+        None => text.into(),
+    };
+    let returns = OutputFlags::OPOST | OutputFlags::ONLCR;
+    match tcgetattr(terminal) {
+        Ok(modes) if !modes.output_flags.contains(returns) => text.replace('\n', "\r\n"),
+        _ => text,
+    }
+}
+
+/// As [`to_stdout`], for text that people read: on a terminal it is folded to fit.
+pub fn show(styled: &str) -> io::Result<()> {
+    match columns(io::stdout()) {
+        Some(columns) => to_stdout(&fold::lines(styled, columns)),
+        None => to_stdout(styled),
+    }
 }
 
 /// A reader that has gone, as under `| head`, is no error.

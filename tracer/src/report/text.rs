@@ -6,8 +6,14 @@ use super::{Report, Verdict};
 use crate::rules::{Confidence, Finding, Severity};
 
 pub fn report(report: &Report) -> String {
+    with_sections(report, &[], None)
+}
+
+/// A table that is wider than `columns` becomes a list.
+pub fn with_sections(report: &Report, sections: &[Section], columns: Option<usize>) -> String {
     let several_hosts = report.hosts.len() > 1;
-    let mut text: String = report.sections().iter().map(section).collect();
+    let mut text: String =
+        sections.iter().chain(&report.sections()).map(|one| section(one, columns)).collect();
     let several_jobs = report.has_several_jobs();
     for one in &report.findings {
         let job = if several_jobs {
@@ -59,7 +65,23 @@ pub fn finding(finding: &Finding, several_hosts: bool) -> String {
     text
 }
 
-pub fn section(section: &Section) -> String {
+fn section(section: &Section, columns: Option<usize>) -> String {
+    let mut table = table(section);
+    let too_wide = |line: &String| columns.is_some_and(|most| line.chars().count() + 2 > most);
+    if table.iter().any(too_wide) {
+        table = section.rows.iter().map(|row| inert(&in_words(&section.columns, row))).collect();
+    }
+    let lines = section
+        .before
+        .iter()
+        .map(|line| inert(line))
+        .chain(table)
+        .chain(section.after.iter().map(|line| inert(line)));
+    let body: String = lines.map(|line| format!("  {}\n", line.trim_end())).collect();
+    format!("{BOLD}{}{BOLD:#}\n{body}\n", inert(&section.title))
+}
+
+fn table(section: &Section) -> Vec<String> {
     let header: Vec<String> = section.columns.iter().map(|column| (*column).into()).collect();
     let rows: Vec<Vec<_>> = [&header]
         .into_iter()
@@ -74,16 +96,37 @@ pub fn section(section: &Section) -> String {
             format!("{cell:<width$}")
         }
     };
-    let table = rows
-        .iter()
-        .filter(|_| !section.rows.is_empty())
-        .map(|row| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  "));
-    let lines = section
-        .before
-        .iter()
-        .map(|line| inert(line))
-        .chain(table)
-        .chain(section.after.iter().map(|line| inert(line)));
-    let body: String = lines.map(|line| format!("  {}\n", line.trim_end())).collect();
-    format!("{BOLD}{}{BOLD:#}\n{body}\n", inert(&section.title))
+    let line = |row: &Vec<String>| {
+        row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().into()
+    };
+    rows.iter().filter(|_| !section.rows.is_empty()).map(line).collect()
+}
+
+/// A table's row, with each cell after its column's name.
+fn in_words(names: &[&str], row: &[String]) -> String {
+    let cells = names.iter().zip(row).filter(|(_, cell)| !cell.is_empty());
+    let named = |(name, cell): (&&str, &String)| match *name {
+        "" => cell.clone(),
+        name => format!("{name}: {cell}"),
+    };
+    cells.map(named).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::terminal::plain;
+
+    #[test]
+    fn a_table_that_does_not_fit_becomes_a_list() {
+        let rows = [["send-close", "20", "scand"], ["idle", "0", ""]];
+        let checks = Section {
+            columns: vec!["check", "failures", "culprit"],
+            rows: rows.iter().map(|row| row.map(String::from).into()).collect(),
+            ..Section::new("Audit")
+        };
+        let lines = |columns| plain(&section(&checks, Some(columns)));
+        assert!(lines(31).contains("\n  send-close        20  scand\n"));
+        assert!(lines(30).ends_with("culprit: scand\n  check: idle; failures: 0\n\n"));
+    }
 }

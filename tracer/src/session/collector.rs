@@ -20,7 +20,7 @@ use crate::report::{Report, terminal, text};
 
 #[derive(Serialize, Deserialize)]
 pub enum ToCollector {
-    Join { pid: Pid, program: String },
+    Join { pid: Pid, program: String, columns: Option<usize> },
     CatchUp,
     TimeOut { report: bool },
     Leave { status: Status, report: bool },
@@ -60,6 +60,8 @@ struct Wrapper {
     stream: UnixStream,
     launch: Option<LaunchId>,
     leaving: bool,
+    /// The width of its terminal.
+    columns: Option<usize>,
 }
 
 struct Collector {
@@ -152,9 +154,10 @@ impl Collector {
     /// Returns whether to go on.
     fn handle(&mut self, input: Input) -> Result<bool> {
         match input {
-            Input::Connected(id, stream) => {
-                drop(self.wrappers.insert(id, Wrapper { stream, launch: None, leaving: false }))
-            }
+            Input::Connected(id, stream) => drop(
+                self.wrappers
+                    .insert(id, Wrapper { stream, launch: None, leaving: false, columns: None }),
+            ),
             Input::Wrapper(id, message) => self.obey(id, message),
             Input::Recorder(Some(Reply::Event(event))) => {
                 let tick = event.body == Body::Tick;
@@ -194,7 +197,8 @@ impl Collector {
     fn obey(&mut self, id: WrapperId, message: Option<ToCollector>) {
         let Some(wrapper) = self.wrappers.get_mut(&id) else { return };
         let (request, body) = match message {
-            Some(ToCollector::Join { pid, program }) => {
+            Some(ToCollector::Join { pid, program, columns }) => {
+                wrapper.columns = columns;
                 self.joining.push_back(id);
                 (Request::Launch { pid, program }, None)
             }
@@ -243,7 +247,9 @@ impl Collector {
             // What follows a timeout is ranksnoop's own doing, and no news.
             if self.reported.is_none() || !leaving && self.reported.as_ref() != Some(&findings) {
                 let saved = terminal::notice(&format!("capture: {}", self.journal.path.display()));
-                self.tell(id, FromCollector::Say(format!("\n{}{saved}", text::report(&report))));
+                let columns = self.wrappers.get(&id).and_then(|wrapper| wrapper.columns);
+                let text = text::with_sections(&report, &[], columns);
+                self.tell(id, FromCollector::Say(format!("\n{text}{saved}")));
                 self.reported = Some(findings);
             }
         } else if report {

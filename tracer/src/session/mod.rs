@@ -111,7 +111,11 @@ impl Session {
             Some(answer) => drop(deliver.send(answer)),
             None => {}
         })?;
-        let join = ToCollector::Join { pid: Pid(std::process::id()), program: program.into() };
+        let join = ToCollector::Join {
+            pid: Pid(std::process::id()),
+            program: program.into(),
+            columns: terminal::columns(io::stderr()),
+        };
         // A failure to send shows as the end of the answers.
         let _ = link::send(&collector, &[join]);
         Ok(match answers.recv_timeout(START_PATIENCE) {

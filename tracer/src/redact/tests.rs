@@ -1,0 +1,63 @@
+use super::Kind::*;
+use super::*;
+
+/// Redacts texts together, as it would a capture's.
+fn redacted<const N: usize>(texts: [(Kind, &str); N]) -> [String; N] {
+    let mut survey = Survey::default();
+    texts.iter().for_each(|(kind, text)| survey.learn_text(text, *kind));
+    let mut aliases = survey.aliases();
+    texts.map(|(kind, text)| aliases.text(text, kind))
+}
+
+#[track_caller]
+fn become_these<const N: usize>(cases: [(Kind, &str, &str); N]) {
+    let after = redacted(cases.map(|(kind, before, _)| (kind, before)));
+    assert_eq!(after, cases.map(|(.., after)| after));
+}
+
+#[test]
+fn names_keep_their_relations() {
+    become_these([
+        (Hosts, "Gpu-10.Acme.com", "host6.domain1.com"),
+        (Hosts, "gpu-2,gpu-10,localhost,host1", "host4,host6,localhost,host5"),
+        (Hosts, "http://gate.acme.com:3128", "http://host2.domain1.com:3128"),
+        (Hosts, ".acme.com,127.0.0.1", ".domain1.com,127.0.0.1"),
+        (Hosts, "head:29500", "host3:29500"),
+        (File, "/home/ada/.nccl.conf", "/dir1/dir2/.nccl.conf"),
+        (Key, "/job/gpu-2_4711_0", "/job/host4_4711_0"),
+        (Key, "/ada/gpu-20", "/user1/gpu-20"),
+        (Key, "/torch.rendezvous.x/HEAD", "/torch.rendezvous.x/HEAD"),
+        (Vocabulary, "head", "head"),
+    ]);
+}
+
+#[test]
+fn addresses_are_found_however_they_are_written() {
+    let unique = "fd15:1515:1515:1515:1515:1515:1515:1515";
+    become_these([
+        (Hosts, "10.9.8.7:80", "10.21.21.21:80"),
+        (Text, "-d 10.9.8.0/24 --to 10.9.8.7:80", "-d 10.21.21.0/24 --to 10.21.21.21:80"),
+        (Text, "[::ffff:10.9.8.7]:80 [::]:0 a::vector", "[::ffff:10.21.21.21]:80 [::]:0 a::vector"),
+        (Hosts, "[fe80::77%2]:80", "[fe80::1515:1515:1515:1515%2]:80"),
+        (Text, "to:fd12::3, fd12::3:29500", &format!("to:{unique}, {unique}:29500")),
+        (Label, "enxa0cec8123456.7", "enx020000000001.7"),
+        (Text, "ether saddr A0:CE:C8:12:34:56 drop", "ether saddr 02:00:00:00:00:01 drop"),
+    ]);
+}
+
+#[test]
+fn free_text_is_searched_for_everything() {
+    become_these([
+        (Text, "asked vault.acme.com in /srv/secret", "asked host1.domain1.com in /dir1/dir2"),
+        (Text, "/srv/a b", "/dir1/dir3"),
+        (Text, "--uid-owner 1337 skuid != \"ada\"", "--uid-owner 70001 skuid != \"user1\""),
+    ]);
+}
+
+proptest::proptest! {
+    #[test]
+    fn any_host_name_is_hidden(name in "secret[ -~é\u{202e}]{0,80}") {
+        let [host, ..] = redacted([Hosts, Key, Text, File, Label].map(|kind| (kind, &*name)));
+        proptest::prop_assert!(!host.contains("secret"));
+    }
+}
