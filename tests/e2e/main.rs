@@ -8,6 +8,7 @@ mod addresses;
 mod attach;
 mod audit;
 mod bad_input;
+#[cfg(feature = "full-tests")]
 mod bonds;
 mod clusters;
 mod command_line;

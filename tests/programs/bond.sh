@@ -25,19 +25,21 @@ bond() {
 
 send() {
     rm -rf captures
+    : >received
     blocks="bs=256k count=$((64 / $1))"
-    # The sender stays until the receiver has all of it.
+    # Like a job's connections, each stays open until the end.
     cat >sender <<END
-printf '\154\235\113\374\362\271\112\126\003\0\0\0'; dd if=/dev/zero $blocks; read end
+printf '\154\235\113\374\362\271\112\126\003\0\0\0'; dd if=/dev/zero $blocks; exec sleep 900
 END
+    echo "dd of=/dev/null iflag=fullblock $blocks; echo >>received; exec cat >/dev/null" >receiver
     for flow in $(seq $1); do
-        ip netns exec far nc -l -p $((7000 + flow)) -e dd of=/dev/null iflag=fullblock $blocks \
-            2>/dev/null &
+        ip netns exec far nc -l -p $((7000 + flow)) -e sh receiver 2>/dev/null &
     done
     until [ $(ip netns exec far netstat -ltn | grep -c LISTEN) -ge $1 ]; do sleep 0.2; done
     ip netns exec near ranksnoop run --dir captures -- sh -c "
         for flow in \$(seq $1); do nc 10.0.0.2 \$((7000 + flow)) -e sh sender & done
-        wait" >/dev/null 2>&1
+        until [ \$(wc -l <received) = $1 ]; do sleep 1; done
+        killall sleep" >/dev/null 2>&1
     echo '=== report'
     ranksnoop report captures --format json
 }

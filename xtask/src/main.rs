@@ -48,7 +48,7 @@ enum Task {
     Lint,
     /// Install PyTorch, NCCL and guest kernels, then run the tests
     Test {
-        /// Add the slow suites: more kernels, more NCCL versions, Slurm and the accuracy table
+        /// Add the slow suites: more kernels, more NCCL versions, bonds, Slurm and the accuracy table
         #[arg(long)]
         full: bool,
         /// Arguments for the test programs, such as a name to filter by
@@ -66,7 +66,7 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
-        Task::Accuracy => suites::scored(&sh, false, &["--skip=guests::".into()]),
+        Task::Accuracy => suites::scored(&sh, true, &["--skip=guests::".into()]),
         Task::Demo => {
             install::debian(&sh, &["iproute2", "nftables"])?;
             Ok(cmd!(sh, "cargo run --locked --release -- demo").run()?)

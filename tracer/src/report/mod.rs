@@ -82,6 +82,9 @@ pub struct Report {
     pub snapshots: Vec<snapshots::Snapshot>,
     /// Empty unless the captures are of several runs. Each run's times count from its own start.
     pub runs: Vec<RunRow>,
+    /// Nothing in it is training, and nothing was lost, so it has no say in the verdict of several runs.
+    #[serde(skip)]
+    idle: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -119,10 +122,11 @@ impl Report {
     }
 
     fn followed_by(mut self, later: Self) -> Self {
-        let worst = [Verdict::Faults, Verdict::Inconclusive]
+        let verdicts = [&self, &later].map(|report| (!report.idle).then_some(report.verdict));
+        let worst = [Verdict::Faults, Verdict::Inconclusive, Verdict::Clean]
             .into_iter()
-            .find(|verdict| [self.verdict, later.verdict].contains(verdict));
-        self.verdict = worst.unwrap_or(Verdict::Clean);
+            .find(|verdict| verdicts.contains(&Some(*verdict)));
+        (self.verdict, self.idle) = (worst.unwrap_or(Verdict::Inconclusive), worst.is_none());
         self.runs.extend(later.runs);
         self.summary = format!(
             "{} runs, of which the latest is {}: {}",
@@ -236,6 +240,7 @@ impl Report {
             traffic: traffic::rows(model),
             snapshots: snapshots::of(model),
             runs: Vec::new(),
+            idle: training.is_empty() && faults == 0 && model.lost_events == 0 && !model.cut_off,
         }
     }
 }

@@ -72,6 +72,13 @@ fn case<'a>(model: &Model, socket: &'a Socket, at: Moment, errno: Errno) -> Opti
     })
 }
 
+/// Whether it dialled an address of its own host at which nothing ever listened.
+fn is_futile(model: &Model, dial: &Socket) -> bool {
+    dial.target().is_some_and(|target| {
+        model[dial.host].has(target.ip()) && model.listeners_at(dial.host, target).next().is_none()
+    })
+}
+
 /// Whether Gloo put this listener on loopback because its real address had no port left.
 pub(super) fn is_last_resort(model: &Model, listener: &Socket) -> bool {
     let just_refused = |other: &Socket| {
@@ -93,7 +100,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
             let got_one = |other: &Socket| {
                 other.opened > case.at
                     && if case.socket.dialled.is_some() {
-                        other.dialled.and(other.established).is_some()
+                        other.dialled.is_some() && other.local.port() != 0
                     } else {
                         other.any_port && other.listening.is_some() && !is_last_resort(model, other)
                     }
@@ -105,6 +112,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
                 })
                 .max();
             !model.sockets_of(owner).any(got_one)
+                && !is_futile(model, case.socket)
                 && patience::did_harm(model, owner, case.at, last.unwrap_or(case.at))
         })
     };

@@ -57,9 +57,12 @@ fn the_findings_reference_is_the_rules_own_pages() {
 
 #[test]
 fn the_guide_by_symptom_leads_to_every_fault() {
- let guide = std::fs::read_to_string(in_repository("docs/symptoms.md")).unwrap();
- let unlisted: Vec<_> = super::all().map(|rule| rule.code).filter(|code| !guide.contains(&format!("(findings.md#{code})"))).collect();
- assert_eq!(unlisted, [""; 0]);
+    let guide = std::fs::read_to_string(in_repository("docs/symptoms.md")).unwrap();
+    let unlisted: Vec<_> = super::all()
+        .map(|rule| rule.code)
+        .filter(|code| !guide.contains(&format!("(findings.md#{code})")))
+        .collect();
+    assert_eq!(unlisted, [""; 0]);
 }
 
 #[test]

@@ -22,6 +22,7 @@ rule! {
 
 /// VALIDATE and PING.
 const GREETING_BYTES: u64 = 10;
+const GLOO_HELLO_BYTES: u64 = 8;
 
 fn check(model: &Model) -> Vec<Finding> {
     let clients = || {
@@ -111,7 +112,15 @@ fn old_store(model: &Model, client: &Socket) -> Option<Finding> {
             other.opened < client.opened && other.has_store_reply(Direction::Received)
         });
     let own = client.counterpart.is_some_and(|server| is_own_store(model, client, &model[server]));
-    if again || own || model[key].is_connected() || model[key].succeeded() {
+    // The old job's Gloo listener may still take a call, and then never says anything.
+    let peers = || {
+        model
+            .sockets_of(key)
+            .filter(|socket| socket.protocol.is_training() && socket.protocol != Protocol::Store)
+    };
+    let ignored = peers().all(|socket| socket.bytes.arrived == 0)
+        && peers().any(|socket| socket.bytes.written > GLOO_HELLO_BYTES);
+    if again || own || model[key].is_connected() && !ignored || model[key].succeeded() {
         return None;
     }
     let summary = format!("{} on {target} is the store of another job", stranger(model, client));
