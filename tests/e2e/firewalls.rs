@@ -78,5 +78,5 @@ fn a_host_that_is_down_is_no_firewall() {
     let lab = Lab::new(2);
     lab.sh(0, "ip link set eth0 down");
     lab.run(1, Program::train(1, 2, &[]).env("TRAIN_TIMEOUT", 4)).fails();
-    lab.report().is_quiet();
+    lab.report().is_quiet().says(&["the host is down"]);
 }

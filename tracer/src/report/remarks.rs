@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::Verdict;
-use crate::capture::{Depth, hands_off};
+use crate::capture::{Depth, Errno, hands_off};
 use crate::model::{JobRef, Model, Socket};
-use crate::rules::words;
+use crate::rules::{dials, words};
 
 /// A job that was attached to may simply be at work, unless it has been silent this long.
 const SILENT: Duration = Duration::from_secs(5);
@@ -24,6 +24,7 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
             .filter(|_| training.is_empty())
             .map(|process| hand_off_advice(&process.facts.name)),
     );
+    remarks.extend(silent_host(model));
     for job in training {
         let seen = model.current_ranks(*job);
         let sizes = seen.values().filter_map(|process| model[*process].member.as_ref()?.world_size);
@@ -53,6 +54,22 @@ fn gaps(model: &Model) -> impl Iterator<Item = String> {
         (at_depth(Depth::Snapshots), "without eBPF, what lasts under a second is not seen; without root, nor are firewall rules or other users' processes".into()),
     ];
     remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark))
+}
+
+/// With no working connection beside it, an attempt in vain has several causes and proves none.
+fn silent_host(model: &Model) -> Option<String> {
+    let attempt = dials::in_vain(model).into_iter().find(|one| {
+        model[one.owner].meets_at(one.target.port())
+            && !model.started_up(one.job)
+            && one.working.is_none()
+            && one.errno != Some(Errno::REFUSED)
+    })?;
+    Some(format!(
+        "{} on {} {attempt}, and no connection to that address worked: the host is down, the address is wrong, or a firewall blocks the master's port too. Try `ping {}` from there",
+        words::briefly(model, Some(attempt.owner)),
+        model[attempt.socket.host].name,
+        attempt.target.ip()
+    ))
 }
 
 /// For a job that started up and then did not end well.

@@ -17,7 +17,7 @@ mod bond_imbalance;
 mod connection_cut;
 mod connection_intercepted;
 mod descriptor_limit;
-mod dials;
+pub mod dials;
 mod dns_stall;
 mod early_message_lost;
 mod finding;
