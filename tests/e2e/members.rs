@@ -259,3 +259,43 @@ fn two_faults_of_an_nccl_job_are_two_findings() {
     stop_all(&mut ranks);
     lab.report().names_all(&["early-message-lost", "loopback-advertised"]);
 }
+
+#[test]
+fn a_rank_that_times_out_waiting_for_a_hung_one_is_not_said_to_be_the_cause() {
+    let lab = Lab::new(2);
+    let mut ranks = lab.run_each(|rank| {
+        Program::train(rank, 2, &["init", "reduce", ["impatient_reduce", "hang"][rank]])
+    });
+    ranks[0].fails();
+    stop_all(&mut ranks);
+    let report = lab.report_of(0);
+    report.is("likely").says(&["only tired first of waiting for another"]);
+}
+
+#[test]
+fn two_releases_of_nccl_in_two_programs_of_one_script() {
+    let lab = Lab::new(1);
+    let [first, second] = ["2.21.5", "2.32.7"]
+        .map(|version| lab.nccl(&crate::support::nccl_library(version), version, 0, 1));
+    let real = &first.variables.iter().find(|(name, _)| name == "NCCL_DOUBLE_REAL").unwrap().1;
+    let script =
+        format!("NCCL_DOUBLE_REAL={real} {} && STAY=1 exec \"$@\"", first.arguments.join(" "));
+    lab.run(0, second.under(&["sh", "-c", &script, "sh"])).wait_for("hanging").stop();
+    assert!(lab.capture_text(0).contains("2.32.7"));
+    lab.report().is_quiet();
+}
+
+#[test]
+fn one_of_several_nccl_roots_does_not_miss_the_ranks_of_the_others() {
+    let (lab, library) = (Lab::new(3), crate::support::nccl_library("2.32"));
+    let mut ranks = lab.run_each(|rank| lab.nccl(&library, "job", rank, 4).env("ROOTS", 2));
+    for host in 0..3 {
+        let has_checked_in = || {
+            std::path::Path::new(&lab.path(&format!("job/id{host}"))).exists()
+                && lab.capture_text(host).contains("several_roots")
+        };
+        crate::support::wait_until("it has checked in", has_checked_in, || ranks[host].output());
+    }
+    stop_all(&mut ranks);
+    assert_eq!(lab.report_of(0).column("absent_ranks", "rank"), [""; 0]);
+}

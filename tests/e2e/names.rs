@@ -53,6 +53,19 @@ fn a_record_that_appears_late_is_a_note_that_clears() {
 }
 
 #[test]
+fn a_script_that_waits_for_the_name_and_then_for_the_port_raises_no_alarm() {
+    let (lab, _resolver) = with_resolver("no");
+    let wait = "until getent hosts node0; do sleep 1; done
+        until busybox nc node0 29500 -e true; do sleep 1; done; exec \"$@\"";
+    let worker = lab.run(1, by_name(1).under(&["sh", "-c", wait, "sh"]));
+    lab.wait_for_count(0, "UdpInDatagrams", 6);
+    fs::write(lab.path("answer"), MASTER).unwrap();
+    lab.wait_for_count(1, "TcpAttemptFails", 3);
+    all_succeed([lab.run(0, by_name(0)), worker]);
+    lab.report().is_clean();
+}
+
+#[test]
 fn torchrun_hands_out_a_name_that_only_its_head_knows_and_the_printed_fix_works() {
     let (lab, _resolver) = with_resolver("no");
     let agent = |more: &str| {

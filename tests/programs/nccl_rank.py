@@ -1,6 +1,7 @@
 """One rank of an NCCL start-up: nccl_rank.py RANK WORLD_SIZE FOLDER.
 
 The ranks share the unique id through a file in FOLDER, unless NCCL_COMM_ID is set.
+With ROOTS set, that many of the first ranks are roots.
 With STAY set, it does not exit afterwards. With BULK set to the address of rank 0, rank 1 sends it
 what looks like tensors until the file `go` exists: without a GPU, NCCL itself has none to send.
 """
@@ -42,7 +43,8 @@ def bulk(address):
 rank, world_size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 nccl = ctypes.CDLL(os.environ["NCCL_DOUBLE"])
 unique_id = UniqueId()
-if rank == 0 or "NCCL_COMM_ID" in os.environ:
+roots = int(os.environ.get("ROOTS", "0"))
+if rank == 0 or roots or "NCCL_COMM_ID" in os.environ:
     if nccl.ncclGetUniqueId(ctypes.byref(unique_id)):
         sys.exit("ncclGetUniqueId failed")
     (folder / f"id{rank}.new").write_bytes(unique_id)
@@ -52,7 +54,15 @@ else:
     unique_id = UniqueId.from_buffer_copy((folder / "id0").read_bytes())
 
 communicator = ctypes.c_void_p()
-if status := nccl.ncclCommInitRank(ctypes.byref(communicator), world_size, unique_id, rank):
+if roots:
+    for root in range(roots):
+        wait_for(folder / f"id{root}")
+    ids = b"".join((folder / f"id{root}").read_bytes() for root in range(roots))
+    scalable = ctypes.CDLL(os.environ["NCCL_DOUBLE_REAL"]).ncclCommInitRankScalable
+    status = scalable(ctypes.byref(communicator), world_size, rank, roots, ids, None)
+else:
+    status = nccl.ncclCommInitRank(ctypes.byref(communicator), world_size, unique_id, rank)
+if status:
     print(f"ncclCommInitRank returned {status}", file=sys.stderr)
     os._exit(1)
 

@@ -23,6 +23,10 @@ def reduce(group=None, elements=4):
     assert tensor[0] == dist.get_world_size(group)
 
 
+def impatient_reduce():
+    dist.all_reduce(torch.ones(4), async_op=True).wait(datetime.timedelta(seconds=9))
+
+
 def bulk():
     reduce(elements=1 << 20)
 

@@ -15,7 +15,7 @@ use crate::model::{Model, Socket};
 use crate::record::{host, preflight};
 use crate::report::section::Section;
 use crate::report::{Report, Verdict};
-use crate::rules::{relay, words};
+use crate::rules::{relay, relay_advice, words};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -316,7 +316,7 @@ fn exclusions(trials: &[Trial], model: &Model, relays: &Relays) -> Vec<String> {
             "in {name}{product}, exclude TCP to {} and to the other training hosts from traffic filtering, or exclude the training \
              program. All other protection can stay on. How it gets in the path: {}",
             words::list(addresses),
-            relay::mechanism(model, socket)
+            relay_advice::mechanism(model, socket)
         ));
     }
     if !unexplained.is_empty() {

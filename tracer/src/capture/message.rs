@@ -19,6 +19,9 @@ pub enum Message {
         world_size: u32,
         reply: SocketAddr,
         ring: SocketAddr,
+        /// Each root then hears from only its share of the ranks.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        several_roots: bool,
     },
     /// A bootstrap message that starts with a rank's address: the root's reply or a ring frame.
     NcclAddress {

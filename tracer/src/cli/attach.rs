@@ -1,19 +1,17 @@
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
-use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
 use super::output::Output;
 use super::{Folder, SizeLimit};
-use crate::capture::{Netns, Pid};
+use crate::capture::Pid;
 use crate::failure::Usage;
 use crate::record::protocol::{Hooks, Selection};
-use crate::record::selection::is_cgroup;
 use crate::report::Report;
 use crate::session::attachment::Attachment;
+use crate::session::places;
 
 /// Record and diagnose what is already running, starting from a snapshot
 #[derive(Args)]
@@ -77,41 +75,10 @@ impl Target {
     fn selection(self) -> Result<Selection> {
         Ok(match self {
             Self { pid: Some(pid), .. } => Selection::Pid(pid),
-            Self { cgroup: Some(path), .. } => Selection::Cgroup(cgroup(&path)?),
-            Self { netns: Some(path), .. } => Selection::Netns(netns(&path)?),
+            Self { cgroup: Some(path), .. } => Selection::Cgroup(places::cgroup(&path)?),
+            Self { netns: Some(path), .. } => Selection::Netns(places::netns(&path)?),
             Self { slurm_job: Some(id), .. } => Selection::SlurmJob(id.to_string()),
             _ => Selection::All,
         })
     }
-}
-
-fn cgroup(path: &Path) -> Result<PathBuf> {
-    let text = path.to_string_lossy();
-    let relative = text.trim().trim_start_matches("0::").trim_start_matches('/');
-    let mounted =
-        ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(|root| Path::new(root).join(relative));
-    let folder = [path.to_owned()]
-        .into_iter()
-        .chain(mounted)
-        .find(|folder| is_cgroup(&folder.join("cgroup.procs")));
-    let folder = folder.with_context(|| {
-        format!("{text} is no cgroup. `cat /proc/PID/cgroup` shows that of a process")
-    })?;
-    Ok(folder.canonicalize()?)
-}
-
-fn netns(path: &Path) -> Result<Netns> {
-    let is_namespace =
-        |file: &PathBuf| statfs(file).is_ok_and(|found| found.filesystem_type() == NSFS_MAGIC);
-    let other_kind = std::fs::read_link(path).is_ok_and(|link| {
-        link.to_string_lossy().split_once(":[").is_some_and(|(kind, _)| kind != "net")
-    });
-    let file = [path.to_owned(), Path::new("/run/netns").join(path)]
-        .into_iter()
-        .find(is_namespace)
-        .filter(|_| !other_kind);
-    let file = file.with_context(|| {
-        format!("{} is no network namespace that you can see. Give /proc/PID/ns/net, or a name from `ip netns`", path.display())
-    })?;
-    Ok(Netns(file.metadata()?.ino() as u32))
 }

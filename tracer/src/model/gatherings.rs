@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Advert, JobRef, Library, Model, Moment, Socket};
-use crate::capture::Rank;
+use crate::capture::{Message, Rank};
 
 /// Anything larger is a garbled message, not a job.
 const LARGEST_WORLD: u32 = 1 << 20;
@@ -22,15 +22,15 @@ impl Gathering<'_> {
     /// captures cannot tell, or the group is not the whole job.
     pub fn absent(&self, model: &Model) -> Option<(u32, BTreeSet<Rank>)> {
         let (server, world_size) = (self.meeting_point?, self.arrivals.last()?.world_size?);
-        let sizes = model
-            .current_ranks(self.job)
-            .into_values()
-            .filter_map(|process| model[process].member.as_ref()?.world_size);
+        let shared_out = server.messages.iter().any(|(.., message)| {
+            matches!(message, Message::NcclCheckIn { several_roots: true, .. })
+        });
         // A smaller group numbers its ranks differently from the job.
         if model[server.host].gaps
             || world_size > LARGEST_WORLD
             || model.succeeded(self.job)
-            || sizes.max().is_some_and(|size| size > world_size)
+            || shared_out
+            || model.world_size(self.job) > Some(world_size)
         {
             return None;
         }
@@ -40,8 +40,11 @@ impl Gathering<'_> {
         }
         // Whoever hosts the store announces itself only once all the others are there.
         if self.library == Library::Gloo {
-            let hosting = model[server.owner?].member.as_ref().map(|member| member.rank);
-            // With no RANK to tell, it is rank 0, unless it has children as torchrun's agent does.
+            let owner = &model[server.owner?];
+            let by_launcher =
+                owner.facts.launcher_rank().filter(|_| !owner.is_torchrun()).map(|(rank, _)| rank);
+            let hosting = owner.member.as_ref().map(|member| member.rank).or(by_launcher);
+            // With no variable to tell, it is rank 0, unless it has children as torchrun's agent does.
             let childless = || {
                 model[self.job]
                     .processes
@@ -71,7 +74,10 @@ impl Model {
                     advert.job,
                     advert.library,
                     &advert.group,
-                    port.map(|address| address.port()),
+                    // Roots on two hosts may have one port, and a store has several addresses.
+                    port.map(|address| {
+                        (address.port(), (advert.library == Library::Nccl).then_some(address.ip()))
+                    }),
                 ))
                 .or_default()
                 .push(advert);
@@ -83,7 +89,12 @@ impl Model {
             let latest = arrivals.last()?.at;
             arrivals.retain(|advert| self.departure(advert).is_none_or(|left| left >= latest));
             let joined = |advert: &&Advert| {
-                advert.publisher.is_some_and(|process| self[process].is_connected())
+                let member = advert.publisher.and_then(|process| self[process].member.as_ref());
+                let own = member
+                    .iter()
+                    .flat_map(|member| &member.joinings)
+                    .filter(|joining| joining.published == advert.at);
+                own.map(|joining| joining.connected.is_some()).reduce(|a, b| a && b) == Some(true)
             };
             let meeting_point = arrivals.iter().find_map(|advert| self.server_end(advert));
             (!arrivals.iter().any(joined)).then_some(Gathering {

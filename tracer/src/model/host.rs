@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{HostRef, Moment};
-use crate::capture::{Depth, FirewallRule, HostFacts, Interface};
+use crate::capture::{Action, Depth, FirewallRule, HostFacts, Interface};
 
 pub struct Host {
     /// A label, with a suffix where two hosts have the same name.
@@ -90,6 +90,13 @@ impl Host {
 
     pub fn firewall(&self) -> impl Iterator<Item = &FirewallRule> {
         self.facts.iter().flat_map(|facts| facts.firewall.iter().flatten())
+    }
+
+    pub fn rules_diverting_to(&self, port: u16) -> impl Iterator<Item = &FirewallRule> {
+        self.firewall().filter(move |rule| {
+            matches!(rule.action, Action::Redirect | Action::Dnat | Action::Tproxy)
+                && rule.to_port == Some(port)
+        })
     }
 
     pub fn is_ephemeral(&self, port: u16) -> bool {

@@ -161,6 +161,11 @@ impl Model {
         working.filter_map(|socket| Some((socket.host, socket.target()?))).collect()
     }
 
+    /// As [`Self::reached`], with any address of a port standing for all.
+    pub fn reached_ports(&self) -> HashSet<(HostRef, u16)> {
+        self.reached().into_iter().map(|(host, target)| (host, target.port())).collect()
+    }
+
     pub fn sockets_of(&self, process: ProcessRef) -> impl Iterator<Item = &Socket> {
         self[process].sockets.iter().map(|key| &self[*key])
     }

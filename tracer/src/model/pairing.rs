@@ -48,7 +48,6 @@ fn mirror_image(model: &Model, socket: &Socket) -> Option<SocketRef> {
     let mirrors = |other: &&Socket| {
         unpaired(other) && other.local == remote && other.remote == Some(socket.local)
     };
-    let apart =
-        |other: &&Socket| other.opened.since(socket.opened) + socket.opened.since(other.opened);
+    let apart = |other: &&Socket| other.opened.distance(socket.opened);
     Some(model.on_port(host, remote.port()).filter(mirrors).min_by_key(apart)?.key)
 }

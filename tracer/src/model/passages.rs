@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use super::{HostRef, Model, Place, ProcessRef, Socket, SocketRef};
-use crate::capture::{Action, Direction, Message};
+use crate::capture::{Direction, Message};
 
 /// How long a relay may take to dial on.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
@@ -194,8 +194,7 @@ fn continues(model: &Model, inbound: &Socket, outbound: &Socket) -> bool {
 /// Whether a firewall rule diverts connections to this socket's listener.
 fn is_sent_here(model: &Model, inbound: &Socket) -> bool {
     let port = inbound.listener.map_or(inbound.local, |listener| model[listener].local).port();
-    let diverts = |action| matches!(action, Action::Redirect | Action::Dnat | Action::Tproxy);
-    model[inbound.host].firewall().any(|rule| diverts(rule.action) && rule.to_port == Some(port))
+    model[inbound.host].rules_diverting_to(port).next().is_some()
 }
 
 /// Whether an outsider that has not dialled on still stands in for somebody else. It could just
@@ -246,9 +245,7 @@ fn unseen(model: &Model) -> Vec<Passage> {
         };
         let servers: Vec<_> = model.on_port(host, target.port()).filter(orphan).collect();
         let same_bytes = |a: &Socket, b: &Socket| a.bytes.written == b.bytes.arrived;
-        let near = |a: &Socket, b: &Socket| {
-            a.opened.since(b.opened).max(b.opened.since(a.opened)) < SHORT_DELAY
-        };
+        let near = |a: &Socket, b: &Socket| a.opened.distance(b.opened) < SHORT_DELAY;
         pairs.extend(match_up(&clients, &servers, same_bytes, near));
     }
     pairs.sort();

@@ -19,6 +19,18 @@ pub enum Protocol {
 impl Protocol {
     pub const BOOTSTRAP: Self = Self::Nccl(Some(NcclChannel::Bootstrap));
 
+    /// What a connection that carries this message speaks.
+    pub fn of(message: &Message) -> Option<Self> {
+        Some(match message {
+            Message::NcclHello { channel, .. } => Self::Nccl(Some(*channel)),
+            Message::NcclCheckIn { .. } | Message::NcclAddress { .. } => Self::BOOTSTRAP,
+            Message::GlooHello => Self::Gloo,
+            Message::StoreRequest { .. } => Self::Store,
+            Message::Foreign { protocol } => Self::Foreign(protocol.clone()),
+            _ => return None,
+        })
+    }
+
     pub fn is_training(&self) -> bool {
         matches!(self, Self::Nccl(_) | Self::Gloo | Self::Store)
     }
@@ -66,12 +78,8 @@ pub fn label_by_content(model: &mut Model) {
     for socket in &mut model.sockets {
         let is_nccl = socket.owner.is_some_and(|owner| nccl.contains(&owner));
         let label = |message: &Message| match message {
-            Message::NcclHello { channel, .. } => is_nccl.then_some(Protocol::Nccl(Some(*channel))),
-            Message::NcclCheckIn { .. } | Message::NcclAddress { .. } => Some(Protocol::BOOTSTRAP),
-            Message::GlooHello => Some(Protocol::Gloo),
-            Message::StoreRequest { .. } => Some(Protocol::Store),
-            Message::Foreign { protocol } => Some(Protocol::Foreign(protocol.clone())),
-            _ => None,
+            Message::NcclHello { .. } if !is_nccl => None,
+            _ => Protocol::of(message),
         };
         // What the client speaks comes first, whatever the server answers.
         let client = if socket.dialled.is_some() { Direction::Sent } else { Direction::Received };

@@ -192,6 +192,14 @@ impl Model {
         ranked.collect()
     }
 
+    /// The largest that any captured rank of the latest attempt believes in.
+    pub fn world_size(&self, job: JobRef) -> Option<u32> {
+        self.current_ranks(job)
+            .into_values()
+            .filter_map(|process| self[process].member.as_ref()?.world_size)
+            .max()
+    }
+
     pub fn has_training_traffic(&self, job: JobRef) -> bool {
         self.sockets_of_job(job)
             .any(|socket| socket.protocol.is_training() && socket.is_connection())

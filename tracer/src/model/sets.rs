@@ -27,7 +27,7 @@ impl Sets {
         a: usize,
         b: usize,
         held: &mut [std::collections::HashSet<T>],
-    ) -> bool {
+    ) {
         let (a, b) = (self.leader(a), self.leader(b));
         if a != b && held[a].is_disjoint(&held[b]) {
             let mut both = [a, b].map(|leader| std::mem::take(&mut held[leader]));
@@ -37,6 +37,5 @@ impl Sets {
             held[a.min(b)] = more;
             self.unite(a, b);
         }
-        self.leader(a) == self.leader(b)
     }
 }

@@ -1,11 +1,11 @@
 //! One socket's whole life.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::{HostRef, Moment, ProcessRef, Protocol, SocketRef};
 use crate::capture::{
-    Bytes, Change, Direction, Errno, FailedCall, Message, Options, SocketId, Stall, TcpState,
+    Bytes, Change, Direction, Errno, Message, Options, SocketId, Stall, TcpState,
 };
 
 const TIME_WAIT: Duration = Duration::from_secs(60);
@@ -45,7 +45,7 @@ pub struct Socket {
     pub listener: Option<SocketRef>,
     /// The first error that ended the connection or the attempt.
     pub error: Option<(Moment, Errno)>,
-    pub failed_calls: Vec<(Moment, FailedCall, Errno)>,
+
     pub bytes: Bytes,
     /// When a counter was last seen to move.
     pub last_traffic: Option<Moment>,
@@ -121,7 +121,7 @@ impl Socket {
             accepted: None,
             listener: None,
             error: None,
-            failed_calls: Vec::new(),
+
             bytes: Bytes::default(),
             last_traffic: None,
             finished: None,
@@ -171,11 +171,23 @@ impl Socket {
         self.dialled.is_some() && !self.is_connection()
     }
 
+    /// Whether, bound to `own`, it stands for `other` too.
+    pub fn covers(&self, own: IpAddr, other: IpAddr) -> bool {
+        own == other
+            || own.is_unspecified()
+                && (own.is_ipv4() == other.is_ipv4() || own.is_ipv6() && !self.options.ipv6_only)
+    }
+
     /// Whether it listened at that moment.
     pub fn listens_at(&self, at: Moment) -> bool {
         self.listening.is_some()
             && (self.found.is_some() || self.opened <= at)
             && self.closed.is_none_or(|closed| closed > at)
+    }
+
+    /// The latest sign of the other end.
+    pub fn last_alive(&self) -> Moment {
+        self.last_traffic.unwrap_or(self.opened).max(self.opened)
     }
 
     /// The bytes that it has written and the peer has not acknowledged.
@@ -295,7 +307,7 @@ impl Socket {
             Change::Reset { direction: Direction::Received } => {
                 self.reset_received = self.reset_received.or(Some(at));
             }
-            Change::Failed { call, errno, .. } => self.failed_calls.push((at, call, errno)),
+
             Change::Message { direction, ref message, .. } => {
                 self.messages.push((at, direction, message.clone()))
             }
@@ -327,7 +339,7 @@ impl Socket {
                 self.count(at, bytes);
                 (self.gone, self.closed) = (Some(at), self.closed.or(Some(at)));
             }
-            Change::Open { .. } | Change::Unknown => {}
+            Change::Open { .. } | Change::Failed { .. } | Change::Unknown => {}
         }
     }
 

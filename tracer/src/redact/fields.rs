@@ -175,7 +175,7 @@ enums! {
     }
     Message {
         NcclHello { channel, communicator }
-        NcclCheckIn { rank, world_size, reply, ring }
+        NcclCheckIn { rank, world_size, reply, ring, several_roots }
         NcclAddress { address }
         GlooHello
         StoreRequest { op, keys: Key, key_count }

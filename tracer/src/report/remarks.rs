@@ -27,8 +27,8 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
     remarks.extend(silent_host(model));
     for job in training {
         let seen = model.current_ranks(*job);
-        let sizes = seen.values().filter_map(|process| model[*process].member.as_ref()?.world_size);
-        if let Some(world_size) = sizes.max().filter(|size| seen.len() < *size as usize) {
+        if let Some(world_size) = model.world_size(*job).filter(|size| seen.len() < *size as usize)
+        {
             remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
         }
         remarks.extend(

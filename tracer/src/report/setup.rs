@@ -10,8 +10,8 @@ use crate::rules::{Finding, words};
 const MOST_HOSTS: usize = 4;
 const MOST_VALUES: usize = 3;
 /// These differ from rank to rank, or from run to run, by design.
-const IDENTITIES: [&str; 6] =
-    ["RANK", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"];
+const IDENTITIES: [&str; 5] =
+    ["RANK", "SLURM_PROCID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"];
 
 pub fn of(model: &Model, findings: &[Finding]) -> Section {
     // Launchers and shells have variables too, and count only where no rank was seen.
@@ -57,8 +57,7 @@ fn versions(model: &Model, processes: &[&Process]) -> Vec<String> {
     let (mut kernels, mut nccl) = (Spread::default(), Spread::default());
     model.hosts.iter().for_each(|host| kernels.add(&host.kernel, host));
     for process in processes {
-        let library = process.facts.libraries.as_ref().and_then(|mapped| mapped.nccl.as_ref());
-        if let Some(library) = library {
+        if let Some(library) = process.nccl() {
             nccl.add(
                 library.version.as_deref().unwrap_or("(version unknown)"),
                 &model[process.host],

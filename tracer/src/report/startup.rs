@@ -27,7 +27,7 @@ pub struct PhaseRow {
 #[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
-    /// From the launch to the first rank's first attempt to meet the others.
+    /// From the first rank's start to the first attempt to meet the others.
     Loading,
     /// From there to the last rank's.
     LateStart,

@@ -76,12 +76,7 @@ fn finding(model: &Model, job: JobRef, listener: &Socket) -> Option<Finding> {
     );
     finding.cite(model, last, listener, deed);
     finding.blame(model, [listener.host]);
-    let ranks = model[job]
-        .ranks
-        .iter()
-        .filter_map(|rank| model[*rank].member.as_ref()?.world_size)
-        .max()
-        .unwrap_or(0);
+    let ranks = model.world_size(job).unwrap_or(0);
     let enough = ranks.max(queue.limit).saturating_mul(2).max(4096);
     (finding.cause, finding.fix) = match host.facts.as_ref().and_then(|facts| facts.backlog_limit) {
         Some(cap) if cap > queue.limit => (

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::dials::{self, Attempt};
@@ -31,8 +31,7 @@ fn check(model: &Model) -> Vec<Finding> {
         .filter_map(|gathering| Some((gathering.job, mixed_group(model, &gathering)?)));
     let mut attempts = dials::in_vain(model);
     attempts.retain(|one| model[one.owner].meets_at(one.target.port()));
-    let served: HashSet<_> =
-        model.reached().into_iter().map(|(host, target)| (host, target.port())).collect();
+    let served = model.reached_ports();
     attempts.retain(|one| !served.contains(&(one.socket.host, one.target.port())));
     let dials =
         attempts.iter().filter_map(|attempt| Some((attempt.job, wrong_family(model, attempt)?)));
@@ -177,7 +176,11 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
     };
     finding.fix = match other {
         Some(other) if variable == "MASTER_ADDR" => {
-            format!("give the master's {} address: MASTER_ADDR={other}", family(other))
+            format!(
+                "give the master's {} address: {}",
+                family(other),
+                words::master_setting(model, attempt.owner, other)
+            )
         }
         Some(other) => format!(
             "give the root's {} address: {variable}={}",

@@ -1,12 +1,12 @@
 //! What `port-in-use` and `port-race` share: which failed binds mattered, and who had the port.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::IpAddr;
+
 use std::time::Duration;
 
 use super::patience::{FATAL, RECOVERY};
-use super::words::{self, count};
-use super::{Confidence, Evidence, Finding, Severity};
+
+use super::Severity;
 use crate::capture::{Direction, Errno, Status, TcpState};
 use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Protocol, Refusal, Socket};
 
@@ -19,11 +19,11 @@ pub struct Conflict<'a> {
     /// The first socket that failed, and how.
     pub socket: &'a Socket,
     pub refusal: Refusal,
-    attempts: usize,
-    severity: Severity,
+    pub attempts: usize,
+    pub severity: Severity,
     pub holder: Option<&'a Socket>,
     /// The other conflicts over the same port number in this job.
-    others: Vec<&'a Socket>,
+    pub others: Vec<&'a Socket>,
 }
 
 /// How a holder came by the port.
@@ -190,16 +190,11 @@ fn is_answered(socket: &Socket) -> bool {
 }
 
 fn holder<'a>(model: &'a Model, failed: &Socket, refusal: Refusal) -> Option<&'a Socket> {
-    let covers = |wide: &Socket, wide_ip: IpAddr, other: IpAddr| {
-        wide_ip.is_unspecified()
-            && (wide_ip.is_ipv4() == other.is_ipv4()
-                || wide_ip.is_ipv6() && !wide.options.ipv6_only)
-    };
     let in_the_way = |other: &&Socket| {
         let (ours, theirs) = (refusal.address.ip(), other.local.ip());
         other.key != failed.key
             && other.refusal.is_none_or(|theirs| other.bound > Some(theirs.at))
-            && (ours == theirs || covers(failed, ours, theirs) || covers(other, theirs, ours))
+            && (failed.covers(ours, theirs) || other.covers(theirs, ours))
             && other.holds_port().is_some_and(|(from, until)| {
                 from <= refusal.at + JITTER && refusal.at <= until + JITTER
             })
@@ -254,87 +249,5 @@ impl Conflict<'_> {
             .filter(picked)
             .filter(|socket| socket.any_port)
             .max_by_key(|socket| socket.gone)
-    }
-
-    /// The finding without its fix. `history` tells how the holder came by the port.
-    pub fn finding(&self, model: &Model, reason: &str, history: Vec<Evidence>) -> Finding {
-        let Refusal { at, address, .. } = self.refusal;
-        let subject = words::briefly(model, Some(self.process));
-        let mut finding = Finding::new(
-            model,
-            self.job,
-            at,
-            self.severity,
-            format!("{subject} could not bind port {}: {reason}", address.port()),
-        );
-        finding.confidence =
-            Confidence::proven_if(self.holder.is_none() || !model[self.socket.host].gaps);
-        if let Some((picker, gone)) =
-            self.picker(model).and_then(|picker| Some((picker, picker.gone?)))
-        {
-            let deed = format!(
-                "was given port {} by bind(:0) and closed it again, {} before it was needed",
-                address.port(),
-                words::duration(at.since(gone))
-            );
-            finding.evidence.push(Evidence::by_owner(model, picker.opened, picker, deed));
-        }
-        finding.evidence.extend(history);
-        let times = if self.attempts > 1 {
-            format!(" ({})", count(self.attempts, "attempt"))
-        } else {
-            String::new()
-        };
-        finding.evidence.push(Evidence::by_owner(
-            model,
-            at,
-            self.socket,
-            format!("tried to bind {address} and got EADDRINUSE{times}"),
-        ));
-        if let Some(holder) = self.holder
-            && let Some((left, status)) = holder
-                .owner
-                .filter(|owner| model[*owner].launch.is_none())
-                .and_then(|owner| model[owner].exit)
-        {
-            finding.evidence.push(Evidence::by_owner(model, left, holder, status));
-        }
-        finding.sort_evidence();
-        finding.blame(model, [self.socket].iter().chain(&self.others).map(|socket| socket.host));
-        if !self.others.is_empty() {
-            let others = self.others.iter().map(|socket| words::briefly(model, socket.owner));
-            finding
-                .consequences
-                .push(format!("{} failed to bind the same port", words::list(others)));
-        }
-        finding
-    }
-
-    /// How to give the job another port, in the terms that it was given this one.
-    pub fn move_to_another_port(&self, model: &Model) -> String {
-        let (process, port, host) =
-            (&model[self.process], self.refusal.address.port(), self.socket.host);
-        let free = |other: &u16| {
-            *other != port
-                && !model[host].is_ephemeral(*other)
-                && model.on_port(host, *other).next().is_none()
-        };
-        let Some(other) = (29500..32768).chain(1024..29500).find(free) else {
-            return "give the job another port".into();
-        };
-        match process.setting("NCCL_COMM_ID").and_then(|id| id.rsplit_once(':')) {
-            Some((root, _)) if process.port_in("NCCL_COMM_ID") == Some(port) => {
-                format!(
-                    "give the job another port on every host, such as NCCL_COMM_ID={}",
-                    words::shell_word(&format!("{root}:{other}"))
-                )
-            }
-            _ if process.port_in("MASTER_PORT") == Some(port) => {
-                format!(
-                    "give the job another port on every host, such as MASTER_PORT={other} (with torchrun, --master-port {other})"
-                )
-            }
-            _ => format!("give the job another port, such as {other}"),
-        }
     }
 }

@@ -1,4 +1,5 @@
 use super::relay::{self, Middle};
+use super::relay_advice;
 use super::words::{self, count};
 use super::{Evidence, Finding, Severity};
 use crate::model::Model;
@@ -54,10 +55,10 @@ fn finding(model: &Model, middle: &Middle) -> Option<Finding> {
     ));
     finding.evidence.extend(outbound.and_then(dial));
     finding.hosts = middle.hosts(model);
-    finding.cause = Some(relay::mechanism(model, inbound));
+    finding.cause = Some(relay_advice::mechanism(model, inbound));
     finding.fix = format!(
         "none is needed if the job works. Otherwise {}",
-        relay::exclusion(model, passage, inbound)
+        relay_advice::exclusion(model, passage, inbound)
     );
     Some(finding)
 }

@@ -24,7 +24,7 @@ pub struct Attempt<'a> {
     pub waited: Duration,
     /// A job's listener for that address on another host, open at the time.
     pub listener: Option<&'a Socket>,
-    /// A connection of the same job between the same host and that IP address.
+    /// The most recently used connection of the same job between the same host and that IP address.
     pub working: Option<&'a Socket>,
 }
 
@@ -42,7 +42,8 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
         if let Some(remote) =
             socket.remote.filter(|_| socket.is_connection() && socket.error.is_none())
         {
-            working.entry((job, socket.host, remote.ip())).or_insert(socket);
+            let known = working.entry((job, socket.host, remote.ip())).or_insert(socket);
+            *known = std::cmp::max_by_key(*known, socket, |socket| socket.last_alive());
         }
         if socket.listening.is_some() {
             listeners.entry(socket.local.port()).or_default().push(socket);
@@ -53,11 +54,11 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
         let (host, ip) = (one.socket.host, one.target.ip());
         let serves = |listener: &&Socket| {
             let own = listener.local.ip();
-            let wildcard = own.is_unspecified()
-                && (own.is_ipv4() == ip.is_ipv4() || own.is_ipv6() && !listener.options.ipv6_only);
             listener.host != host
                 && listener.listens_at(one.dialled)
-                && (own == ip || wildcard && model[listener.host].interface_with(ip).is_some())
+                && (own == ip
+                    || listener.covers(own, ip)
+                        && model[listener.host].interface_with(ip).is_some())
         };
         one.listener = listeners
             .get(&one.target.port())

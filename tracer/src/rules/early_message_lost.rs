@@ -1,4 +1,5 @@
 use super::relay::{self, Loss, Middle};
+use super::relay_advice;
 use super::words::{self, count};
 use super::{Confidence, Evidence, Finding, Severity};
 use crate::capture::{Direction, Message};
@@ -44,11 +45,11 @@ fn finding(model: &Model, middle: &Middle) -> Option<Finding> {
     finding.evidence = evidence(model, loss);
     finding.hosts = middle.hosts(model);
     if let Some(inbound) = culprit {
-        finding.cause = Some(relay::mechanism(model, inbound));
+        finding.cause = Some(relay_advice::mechanism(model, inbound));
         finding.fix = format!(
             "on {}, {}. `ranksnoop audit` confirms an exclusion by address",
             words::list(finding.hosts.clone()),
-            relay::exclusion(model, loss.passage, inbound)
+            relay_advice::exclusion(model, loss.passage, inbound)
         );
     } else {
         let ends = || loss.passage.ends().map(|end| model[model[end].host].name.clone());

@@ -2,6 +2,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::dials::{self, Attempt};
+use super::patience::RECOVERY;
 use super::{Confidence, Finding, Severity, by_job, words};
 use crate::capture::Errno;
 use crate::model::{Model, Place};
@@ -77,9 +78,17 @@ fn finding(model: &Model, attempt: &Attempt) -> Option<Finding> {
     }
 
     let (near_name, far_name) = (model[dial.host].name.clone(), words::place(model, far));
+    let is_up = attempt.errno.is_some()
+        || far_host.is_some_and(|host| model[host].watched_until > dialled)
+        || working.is_some_and(|socket| socket.last_alive() + RECOVERY >= dialled);
     let summary = format!(
-        "{near_name} cannot connect to port {} on {far_name}, although that host is up",
-        target.port()
+        "{near_name} cannot connect to port {} on {far_name}, {}",
+        target.port(),
+        if is_up {
+            "although that host is up"
+        } else {
+            "which it reached before: a firewall, or that host has gone down since"
+        }
     );
     let mut finding = Finding::new(model, job, dialled, Severity::Error, summary);
     if let Some((socket, remote)) = working.and_then(|socket| Some((socket, socket.remote?))) {

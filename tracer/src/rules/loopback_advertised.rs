@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::interface_advice::{self, Patient};
 use super::words::{self, count};
 use super::{
-    Confidence, Evidence, Finding, Severity, loopback_cause, loopback_listeners, ports_exhausted,
+    Confidence, Evidence, Finding, Severity, loopback_cause, loopback_listeners, loopback_refusals,
+    ports_exhausted,
 };
-use crate::capture::{Direction, Errno, Message};
+
 use crate::model::{Advert, HostRef, JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
 
 rule! {
@@ -35,25 +36,22 @@ rule! {
 }
 
 /// A peer dials as soon as it has read the address.
-const DIAL_TIME: Duration = Duration::from_secs(3);
-/// How far apart two hosts' clocks may be when no connection has aligned them.
-const CLOCK_SLACK: Duration = Duration::from_secs(600);
-
+pub(super) const DIAL_TIME: Duration = Duration::from_secs(3);
 /// A loopback address that was meant for another host.
-struct Case<'a> {
-    address: SocketAddr,
-    at: Moment,
-    origin: Option<Place>,
-    publisher: Option<ProcessRef>,
+pub(super) struct Case<'a> {
+    pub address: SocketAddr,
+    pub at: Moment,
+    pub origin: Option<Place>,
+    pub publisher: Option<ProcessRef>,
     /// `None` where no message was decoded.
-    advert: Option<&'a Advert>,
-    seen_at: HostRef,
+    pub advert: Option<&'a Advert>,
+    pub seen_at: HostRef,
     /// Attempts to connect to it from other hosts.
-    victims: Vec<&'a Socket>,
+    pub victims: Vec<&'a Socket>,
     /// How sure it is that it stops the job. `None` if it does not.
-    harm: Option<Confidence>,
+    pub harm: Option<Confidence>,
     /// For a snapshot: why its peers must be elsewhere.
-    grounds: Option<String>,
+    pub grounds: Option<String>,
 }
 
 fn check(model: &Model) -> Vec<Finding> {
@@ -78,7 +76,7 @@ fn check(model: &Model) -> Vec<Finding> {
             && model.listeners_at(dial.host, address).next().is_none()
             && !decoded.contains(&(job, address))
             && examined.insert((job, address))
-            && let Some((library, case)) = from_refusal(model, dial)
+            && let Some((library, case)) = loopback_refusals::case(model, dial)
             && !case.victims.iter().any(|victim| {
                 cases
                     .values()
@@ -173,7 +171,7 @@ fn gloo_order(address: SocketAddr) -> (IpAddr, u16) {
 }
 
 /// The attempts to reach `address` from hosts other than its own.
-fn victims(
+pub(super) fn victims(
     model: &Model,
     address: SocketAddr,
     origin: Option<Place>,
@@ -188,88 +186,6 @@ fn victims(
             && (dial.dial_error().is_some() || dial.established.is_some())
     };
     model.dials_to(address).filter(|dial| wanted(dial)).filter(astray).collect()
-}
-
-/// The same fault from sockets alone: for an unknown version, or an NCCL id passed by file or MPI.
-fn from_refusal<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Library>, Case<'a>)> {
-    let (address, owner) = (dial.target()?, dial.owner?);
-    let (at, _) = dial.dial_error().filter(|(_, errno)| *errno == Errno::REFUSED)?;
-
-    if model.on_port(dial.host, address.port()).any(|socket| socket.bound.is_some()) {
-        return None;
-    }
-    let awaits_check_ins = |listener: &Socket| {
-        let mut check_ins = model
-            .on_port(listener.host, address.port())
-            .flat_map(|socket| socket.messages(Direction::Received));
-        check_ins
-            .any(|(_, message)| matches!(message, Message::NcclCheckIn { world_size: 2.., .. }))
-            && listener.owner.is_some_and(|owner| !model[owner].is_connected())
-    };
-    let waits_undecoded = |listener: &Socket| {
-        listener
-            .owner
-            .map(|owner| &model[owner])
-            .is_some_and(|owner| owner.undecoded && owner.member.is_some() && !owner.is_connected())
-    };
-    // An NCCL rank opens two listeners and at once dials the root.
-    let just_opened = |socket: &&Socket| {
-        socket.listens_like_nccl() && socket.opened <= at && at.since(socket.opened) < DIAL_TIME
-    };
-    let own: Vec<_> = model.sockets_of(owner).filter(just_opened).collect();
-    let checking_in = own.len() >= 2 && own.iter().all(|socket| !socket.local.ip().is_loopback());
-    let meant = |listener: &&Socket| {
-        // Ports coincide often enough in a cluster, so something more must tie the two together.
-        let related = model.job_of_socket(listener) == model.job_of(owner)
-            || own.len() >= 2 && awaits_check_ins(listener)
-            || waits_undecoded(listener) && model[owner].nccl().is_some();
-        let open = listener.opened <= at + CLOCK_SLACK
-            && listener.closed.is_none_or(|closed| closed + CLOCK_SLACK >= at);
-        related
-            && open
-            && listener.local == address
-            && model.job_of_socket(listener).is_some()
-            && (listener.any_port || awaits_check_ins(listener) || waits_undecoded(listener))
-    };
-    let listener = model.host_refs().flat_map(|host| model.listeners_at(host, address)).find(meant);
-    let (library, harm) = match listener {
-        Some(listener) => (
-            (listener.listens_like_nccl()
-                || listener.owner.is_some_and(|owner| {
-                    model[owner].undecoded
-                        && model[owner].nccl().is_some()
-                        && !model[owner].has_gloo_thread()
-                }))
-            .then_some(Library::Nccl),
-            Confidence::proven_if(listener.any_port && !model[dial.host].gaps),
-        ),
-        None if checking_in
-            && model[dial.host].is_ephemeral(address.port())
-            && model[owner].setting("NCCL_COMM_ID").is_none()
-            && !model[dial.host].gaps =>
-        {
-            (Some(Library::Nccl), Confidence::Likely)
-        }
-        None => return None,
-    };
-    let origin = listener.map(|listener| Place::Host(listener.host));
-    let victims = victims(model, address, origin, |other| model.job_of_socket(other).is_some());
-    let (at, publisher) = listener.map_or((at, None), |listener| (listener.opened, listener.owner));
-    let harm = Some(harm).filter(|_| !model[owner].succeeded())?;
-    Some((
-        library,
-        Case {
-            address,
-            at,
-            origin,
-            publisher,
-            advert: None,
-            seen_at: dial.host,
-            victims,
-            harm: Some(harm),
-            grounds: None,
-        },
-    ))
 }
 
 impl Case<'_> {

@@ -12,6 +12,7 @@ macro_rules! rule {
 
 mod accept_queue_overflow;
 mod address_family_mismatch;
+mod bind_advice;
 mod bind_conflict;
 mod bond_imbalance;
 mod connection_cut;
@@ -27,6 +28,7 @@ mod interface_advice;
 mod loopback_advertised;
 mod loopback_cause;
 mod loopback_listeners;
+mod loopback_refusals;
 mod missing_nodes;
 mod mtu_black_hole;
 mod name_unresolved;
@@ -43,6 +45,7 @@ mod rank_mismatch;
 mod rank_missing;
 mod rdma_fallback;
 pub mod relay;
+pub mod relay_advice;
 mod stalls;
 mod stray_connection;
 mod unreachable_address;

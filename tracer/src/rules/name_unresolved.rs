@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::words::{self, count, shell_word};
 use super::{Confidence, Finding, Severity, by_job, patience};
@@ -41,6 +41,20 @@ fn check(model: &Model) -> Vec<Finding> {
     let cases = model
         .process_refs()
         .filter_map(|process| Some((model.job_of(process)?, case(model, process)?)));
+    let found: HashSet<_> = model
+        .processes
+        .iter()
+        .flat_map(|process| {
+            let found =
+                process.lookups.iter().filter(|(_, lookup)| lookup.outcome == Resolution::Found);
+            found.map(|(_, lookup)| (process.host, lookup.name.as_str()))
+        })
+        .collect();
+    let cases = cases.filter(|(job, case)| {
+        !model.started_up(*job)
+            && !model.succeeded(*job)
+            && !found.contains(&(model[case.process].host, case.name))
+    });
     by_job(cases).filter_map(|(job, cases)| finding(model, job, &cases)).collect()
 }
 
@@ -126,7 +140,8 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     });
     finding.fix = match address {
         Some(ip) => format!(
-            "set MASTER_ADDR={ip} in place of the name, or add `{ip} {}` to /etc/hosts on these hosts",
+            "set {} in place of the name, or add `{ip} {}` to /etc/hosts on these hosts",
+            words::master_setting(model, case.process, ip),
             shell_word(name)
         ),
         None => format!(

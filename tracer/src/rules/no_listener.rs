@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use super::words::{self, count};
 use super::{Confidence, Evidence, Finding, patience};
@@ -23,8 +23,7 @@ rule! {
 }
 
 fn check(model: &Model) -> Vec<Finding> {
-    let served: HashSet<_> =
-        model.reached().into_iter().map(|(host, target)| (host, target.port())).collect();
+    let served = model.reached_ports();
     let mut by_port: BTreeMap<u16, Vec<&Socket>> = BTreeMap::new();
     for dial in model
         .sockets
@@ -44,9 +43,13 @@ fn check(model: &Model) -> Vec<Finding> {
 }
 
 fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
-    // Of a name's several addresses, the one that leads to another host says the most.
+    // Of a name's several addresses, the one that leads to another host says the most, and a rank
+    // says more than a script's probe.
     let first = *dials.iter().min_by_key(|dial| {
-        (dial.target().is_some_and(|target| target.ip().is_loopback()), dial.opened)
+        let gave_up = dial
+            .owner
+            .is_some_and(|owner| model[owner].exit.is_some() && !model[owner].has_torch());
+        (dial.target().is_some_and(|target| target.ip().is_loopback()), gave_up, dial.opened)
     })?;
     let (target, job) = (first.target()?, model.job_of_socket(first)?);
     let severity =
@@ -73,6 +76,11 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
         "start rank 0 on {master} with port {}, or give every rank the address of the host that has it",
         target.port()
     );
+    let backend = model[first.owner?].facts.flags.get("rdzv-backend");
+    let by_etcd = backend.is_some_and(|backend| backend.starts_with("etcd"));
+    if by_etcd {
+        finding.fix = format!("start etcd on {target}, or correct --rdzv-endpoint");
+    }
     let Place::Host(host) = place else {
         finding.confidence = Confidence::Likely;
         finding.to_confirm = Some(format!("add the capture of {master}"));
@@ -86,7 +94,7 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
     let lost_head = dials.iter().find(|dial| {
         dial.host == host && dial.owner.is_some_and(|owner| model[owner].is_torchrun())
     });
-    if let Some(head) = lost_head.filter(|_| !target.ip().is_loopback()) {
+    if let Some(head) = lost_head.filter(|_| !target.ip().is_loopback() && !by_etcd) {
         if head.key != first.key {
             finding.evidence.push(Evidence::by_owner(
                 model,

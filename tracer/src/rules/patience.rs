@@ -13,10 +13,19 @@ pub fn severity(model: &Model, waiter: ProcessRef, since: Moment) -> Option<Seve
     let process = &model[waiter];
     let timed_out = model[process.launch?].timed_out.is_some();
     let late = model.last_seen(waiter).since(since) >= LATE;
+    // A script may wait for the master with one `nc` or `getent` after another.
+    let is_final = model[process.launch?].end.is_some()
+        || process.has_torch()
+        || process.is_torchrun()
+        || model
+            .sockets_of(waiter)
+            .any(|socket| !socket.messages.is_empty() || socket.listens_like_nccl());
     match process.exit {
         _ if timed_out => Some(Severity::Error),
         // Somebody who stops a job at once has not shown that it would never have started.
-        Some((_, status)) => (late || status.is_own_failure()).then_some(Severity::Error),
+        Some((_, status)) => {
+            (is_final && (late || status.is_own_failure())).then_some(Severity::Error)
+        }
         None => late.then_some(Severity::Note),
     }
 }

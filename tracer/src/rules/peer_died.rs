@@ -1,4 +1,6 @@
-use super::{Evidence, Finding, Severity, words};
+use std::time::Duration;
+
+use super::{Confidence, Evidence, Finding, Severity};
 use crate::capture::{Direction, Message, Status, StoreOp};
 use crate::model::{JobRef, Model, Moment, Protocol, Socket};
 
@@ -12,11 +14,15 @@ rule! {
     /// **How it is found.** It is the first rank of several to fail, and nothing had gone wrong on
     /// its sockets before: no refusal, reset, close by a peer or store timeout. A rank that was
     /// asked to stop with TERM, INT or HUP does not count. A rank that exits with an error status
-    /// counts only once it had connected, since until then it may just have tired of waiting.
+    /// counts only once it had connected, since until then it may just have tired of waiting. After a
+    /// silence it is only `likely`, since it may have timed out in a collective.
     ///
     /// **Fix.** Read that rank's own log. After SIGKILL, look for the out-of-memory killer.
     "peer-died"
 }
+
+/// A rank that fails after this much silence may have timed out in a collective.
+const LONG_SILENCE: Duration = Duration::from_secs(5);
 
 fn check(model: &Model) -> Vec<Finding> {
     model
@@ -52,11 +58,20 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     let summary =
         format!("rank {} on {host} {status}, before any other captured rank failed", member.rank);
     let mut finding = Finding::new(model, job, at, Severity::Error, summary);
-    let text = format!(
-        "{} {status}, with no error on any of its connections",
-        words::who(model, Some(key))
+    finding.cite_process(
+        model,
+        at,
+        key,
+        format!("{status}, with no error on any of its connections"),
     );
-    finding.evidence.push(Evidence::new(model, at, process.host, Some(key), text));
+    let stirred = model
+        .sockets_of(key)
+        .filter(|socket| socket.protocol != Protocol::Store)
+        .filter_map(|socket| socket.last_traffic)
+        .max();
+    let may_have_waited =
+        !sudden && stirred.is_none_or(|stirred| at.since(stirred) >= LONG_SILENCE);
+    finding.confidence = Confidence::proven_if(!may_have_waited);
     let peers =
         model.sockets_of(key).filter_map(|socket| socket.counterpart).map(|other| &model[other]);
     let cut = peers
@@ -77,6 +92,10 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
                 "find out what killed it: `sudo dmesg -T | grep -i 'killed process'` on {host} shows the out-of-memory killer"
             )
         }
+        _ if may_have_waited => format!(
+            "read the log of rank {} on {host}. If it shows a timeout, that rank only tired first of waiting for another: `py-spy dump --pid PID` on each rank of a hung run shows which",
+            member.rank
+        ),
         _ => format!(
             "read the log of rank {} on {host}; the other ranks' network errors are consequences",
             member.rank

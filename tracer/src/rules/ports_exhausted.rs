@@ -51,10 +51,7 @@ fn check(model: &Model) -> Vec<Finding> {
 fn case<'a>(model: &Model, socket: &'a Socket, at: Moment, errno: Errno) -> Option<Case<'a>> {
     let host = &model[socket.host];
     let range = host.facts.as_ref()?.ephemeral_ports.clone()?;
-    let counted = host
-        .port_uses
-        .iter()
-        .find(|counted| counted.at.since(at).max(at.since(counted.at)) < RECOVERY);
+    let counted = host.port_uses.iter().find(|counted| counted.at.distance(at) < RECOVERY);
     // A process that dies of it frees its own ports before they can be counted.
     let holds =
         |other: &Socket| other.holds_port().is_some_and(|(from, until)| from <= at && at <= until);

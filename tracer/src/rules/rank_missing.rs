@@ -1,4 +1,4 @@
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 
 use super::{Confidence, Evidence, Finding, Severity, missing_nodes, patience, words};
 
@@ -61,20 +61,9 @@ fn finding(model: &Model, gathering: &Gathering) -> Option<Finding> {
         } else {
             "had started, and did not join this group"
         };
-        finding.evidence.push(Evidence::new(
-            model,
-            own.started,
-            own.host,
-            Some(*process),
-            format!("{} {far}", words::who(model, Some(*process))),
-        ));
+        finding.cite_process(model, own.started, *process, far);
     }
-    finding.hosts = started
-        .iter()
-        .map(|process| model[model[*process].host].name.clone())
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect();
+    finding.blame(model, started.iter().map(|process| model[*process].host));
     finding.fix = format!(
         "look at the launcher's log for {absent}; if {world_size} ranks were never meant to start, correct the world size"
     );

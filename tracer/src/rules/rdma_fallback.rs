@@ -1,6 +1,6 @@
 use super::{Finding, Severity, by_job, words};
 use crate::capture::NcclChannel;
-use crate::model::{Flow, JobRef, Model, Process, Protocol};
+use crate::model::{Flow, JobRef, Model, Place, Process, Protocol};
 
 rule! {
     /// NCCL sends its tensors over TCP, although the host has an active RDMA port.
@@ -31,10 +31,12 @@ fn check(model: &Model) -> Vec<Finding> {
 fn obstacle(process: &Process) -> Option<(String, &'static str)> {
     let told_not_to =
         [("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "socket")].into_iter().find_map(|(name, off)| {
-            process
-                .setting(name)
-                .filter(|value| value.eq_ignore_ascii_case(off))
-                .map(|value| (format!("{name}={value} is set"), "remove that setting"))
+            process.setting(name).filter(|value| value.eq_ignore_ascii_case(off)).map(|value| {
+                (
+                    format!("{name}={value} is set"),
+                    "remove that setting, unless RDMA is meant to be off",
+                )
+            })
         });
     let lacking = process.facts.libraries.as_ref().and_then(|libraries| match (libraries.verbs, libraries.verbs_device) {
         (false, false) => Some(("it has neither loaded libibverbs nor a device in /dev/infiniband", "install libibverbs and its providers (rdma-core), and pass /dev/infiniband into the container")),
@@ -84,6 +86,14 @@ fn finding(model: &Model, job: JobRef, flows: &[&Flow]) -> Option<Finding> {
             words::rate(flow.rate())
         ),
     );
+    if let Some(Place::Host(peer)) = model.far_place(socket)
+        && has_rdma
+        && model[peer].facts.as_ref().is_some_and(|facts| facts.rdma_ports.is_empty())
+    {
+        finding.to_confirm = Some(format!(
+            "no active RDMA port was seen on {far}, and both ends need one: run `ibstat` there"
+        ));
+    }
     let alike = flows.iter().filter(|other| {
         ports(other).is_empty() != has_rdma
             && obstacle_of(other).is_some() == obstacle_of(flow).is_some()
@@ -91,7 +101,8 @@ fn finding(model: &Model, job: JobRef, flows: &[&Flow]) -> Option<Finding> {
     finding.blame(model, alike.map(|flow| model[flow.socket].host));
     (finding.cause, finding.fix) = match obstacle_of(flow) {
         _ if !has_rdma => (None, "none is needed".into()),
-        Some((cause, remedy)) => (Some(cause), format!("on {}, {remedy}. NCCL_NET=IB then makes a fallback fail loudly", words::list(finding.hosts.clone()))),
+        _ if ports(flow).iter().all(|port| port.starts_with("rdmap") || port.starts_with("efa")) => (Some("NCCL uses an EFA device only through a plugin".into()), "install aws-ofi-nccl and libfabric where the job runs, and pass /dev/infiniband into the container".into()),
+Some((cause, remedy)) => (Some(cause), format!("on {}, {remedy}. NCCL_NET=IB then makes a fallback fail loudly", words::list(finding.hosts.clone()))),
         None => (None, "run once with NCCL_NET=IB NCCL_DEBUG=INFO, which says why; check NCCL_IB_HCA and `ulimit -l`".into()),
     };
     Some(finding)

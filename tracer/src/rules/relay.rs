@@ -1,11 +1,10 @@
-//! What `early-message-lost` and `connection-intercepted` share: whether a passage lost bytes,
-//! and how to describe what stands in it.
+//! What `early-message-lost` and `connection-intercepted` share: whether a passage lost bytes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use super::words;
-use crate::capture::Action;
+
 use crate::model::{HostRef, JobRef, Model, Moment, Passage, Place, Socket, diverted};
 
 /// After the receiver saw the end, time for the counters of other connections to be sampled.
@@ -217,57 +216,4 @@ pub fn culprit<'a>(model: &'a Model, passage: &Passage, loss: Option<&Loss>) -> 
         })
     });
     leaks.or(passage.hops.first()).map(|hop| &model[hop.inbound])
-}
-
-/// How connections come to arrive at the relay's `inbound` socket.
-pub fn mechanism(model: &Model, inbound: &Socket) -> String {
-    let host = &model[inbound.host];
-    let port = inbound.listener.map_or(inbound.local, |listener| model[listener].local).port();
-    let client = inbound.peer.map(|client| &model[client]);
-    let diverting = || {
-        host.firewall()
-            .filter(|rule| matches!(rule.action, Action::Redirect | Action::Dnat | Action::Tproxy))
-    };
-    let outgoing = client.is_some_and(|client| client.host == inbound.host);
-    let rule = diverting().filter(|rule| rule.to_port == Some(port)).max_by_key(|rule| {
-        rule.hook.as_deref() == Some(if outgoing { "output" } else { "prerouting" })
-    });
-    match (rule, client.and_then(|client| client.target().zip(client.remote))) {
-        (_, Some((asked, dialled))) if asked != dialled => format!(
-            "connect() to {asked} was rewritten to {dialled} inside the kernel, as a cgroup BPF program does"
-        ),
-        (_, Some((asked, _))) if asked == inbound.local && asked.port() == port => format!(
-            "the job connected to the relay's own address, {asked}: a setting or a preloaded library sent it there"
-        ),
-        (Some(rule), _) => {
-            format!("{} sends the connection to port {port}", words::firewall_rule(rule))
-        }
-        _ if host.facts.as_ref().is_none_or(|facts| facts.firewall.is_none()) => format!(
-            "something on {} sends the connection to port {port}; install nftables there to have the rule named",
-            host.name
-        ),
-        _ => format!(
-            "no nftables or iptables rule on {} names port {port}; a kernel module or BPF program may be diverting the connection",
-            host.name
-        ),
-    }
-}
-
-/// The narrowest change that takes the job's connections out of the relay.
-pub fn exclusion(model: &Model, passage: &Passage, inbound: &Socket) -> String {
-    let relay = inbound.owner.map_or("the relay".into(), |owner| words::program(&model[owner]));
-    let end = passage.ends().map(|end| &model[end]).find(|end| end.host == inbound.host);
-    let executable = end.and_then(|end| model[end.owner?].facts.executable.clone());
-    let address = passage
-        .client
-        .and_then(|client| model[client].target())
-        .or(passage.server.map(|server| model[server].local));
-    format!(
-        "exclude {} or the cluster's addresses{} from {relay}'s traffic filtering",
-        // Excluding a probe would cure the probe alone.
-        executable
-            .filter(|path| !path.ends_with("/ranksnoop"))
-            .unwrap_or("the training program".into()),
-        address.map_or(String::new(), |address| format!(" (here {})", address.ip())),
-    )
 }

@@ -100,9 +100,8 @@ fn is_stranger(model: &Model, job: JobRef, socket: &Socket) -> bool {
                     && other.peer.is_some_and(|peer| !model[peer].messages.is_empty())
             });
     }
-    let world_size =
-        model[job].ranks.iter().filter_map(|rank| model[*rank].member.as_ref()?.world_size).max();
-    let all_captured = world_size
+    let all_captured = model
+        .world_size(job)
         .is_some_and(|size| model[job].ranks.len().max(model[job].launches.len()) >= size as usize);
     let of_job =
         |place| model[job].launches.iter().any(|launch| Place::Host(model[*launch].host) == place);

@@ -1,8 +1,8 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Finding, Severity, by_job, patience, words};
 use crate::capture::NcclLibrary;
-use crate::model::{JobRef, Model, Moment, ProcessRef};
+use crate::model::{JobRef, Model, Moment, ProcessRef, Protocol, Socket};
 
 rule! {
     /// The processes of one job have loaded different releases of NCCL.
@@ -46,6 +46,9 @@ fn finding(model: &Model, job: JobRef, users: &[User]) -> Option<Finding> {
     for user in users {
         by_version.entry(user.library.version.as_deref()?).or_default().push(user);
     }
+    if are_separate_programs(model, &by_version) {
+        return None;
+    }
     let mut groups: Vec<_> = by_version.into_iter().collect();
     groups.sort_by_key(|(_, users)| (std::cmp::Reverse(users.len()), users[0].began));
     let ((usual, _), odd) = groups.split_first().filter(|(_, odd)| !odd.is_empty())?;
@@ -56,7 +59,7 @@ fn finding(model: &Model, job: JobRef, users: &[User]) -> Option<Finding> {
         false => model.started_up(job).then_some(Severity::Warning)?,
     };
     let hosts = |users: &[&User]| {
-        let names: std::collections::BTreeSet<_> =
+        let names: BTreeSet<_> =
             users.iter().map(|user| model[model[user.process].host].name.clone()).collect();
         words::list(names)
     };
@@ -84,4 +87,22 @@ fn finding(model: &Model, job: JobRef, users: &[User]) -> Option<Finding> {
         words::list(finding.hosts.clone())
     );
     Some(finding)
+}
+
+/// Every host has every release, and no two releases call the same address, as a trainer and an
+/// inference server that one script starts would have it.
+fn are_separate_programs(model: &Model, by_version: &BTreeMap<&str, Vec<&User>>) -> bool {
+    let hosts =
+        |users: &Vec<&User>| BTreeSet::from_iter(users.iter().map(|user| model[user.process].host));
+    let mut called = HashSet::new();
+    let calls_others = |users: &Vec<&User>| {
+        let sockets = users.iter().flat_map(|user| model.sockets_of(user.process));
+        let own: HashSet<_> = sockets
+            .filter(|socket| socket.protocol == Protocol::BOOTSTRAP)
+            .filter_map(Socket::target)
+            .collect();
+        own.into_iter().all(|target| called.insert(target))
+    };
+    BTreeSet::from_iter(by_version.values().map(hosts)).len() == 1
+        && by_version.values().all(calls_others)
 }

@@ -11,6 +11,7 @@ pub mod collector;
 mod job;
 pub mod journal;
 mod observer;
+pub mod places;
 pub mod privilege;
 pub mod remote;
 mod scribe;

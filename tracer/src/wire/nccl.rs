@@ -69,7 +69,14 @@ pub fn frame_body(length: u32, body: &[u8], after_hello: bool) -> Option<Message
         let reply = listener_at(body, reply)?;
         // With NCCL_OOB_NET_ENABLE the ring field is a plugin's handle, not an address.
         let ring = listener_at(body, ring).or(after_hello.then_some(reply))?;
-        return Some(Message::NcclCheckIn { rank: Rank(rank), world_size, reply, ring });
+        let several_roots = length >= 172 && u32_at(body, 12)? > 1;
+        return Some(Message::NcclCheckIn {
+            rank: Rank(rank),
+            world_size,
+            reply,
+            ring,
+            several_roots,
+        });
     }
     let fits = length as usize == ADDRESS_BYTES || (after_hello && length as usize > ADDRESS_BYTES);
     let address = listener_at(body.get(..ADDRESS_BYTES).filter(|_| fits)?, 0)?;

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use ranksnoop_ebpf::{Call, CallRecord, Entered};
 
 use super::{Line, Outcome};
-use crate::capture::{Errno, HostTime, Message, NcclChannel, Pid, Question, Resolution};
+use crate::capture::{Errno, HostTime, Pid, Question, Resolution};
+use crate::model::Protocol;
 use crate::record::threads::Thread;
 use crate::record::{now, sockets, syscalls};
 use crate::wire::{self, Chunk, Conversation, Side, dns};
@@ -149,8 +150,10 @@ impl Details {
             .conversation
             .feed(connection.side.speaker(sending), Chunk { offset: *offset, length, bytes });
         *offset += length;
-        connection.protocol =
-            connection.protocol.take().or_else(|| line.messages.iter().find_map(protocol));
+        connection.protocol = connection
+            .protocol
+            .take()
+            .or_else(|| Some(line.messages.iter().find_map(Protocol::of)?.to_string()));
         line.protocol.clone_from(&connection.protocol);
         Some(())
     }
@@ -186,19 +189,6 @@ pub fn blocked(pid: Pid, thread: &Thread) -> Option<Line> {
         local: entry.as_ref().map(|entry| entry.local),
         remote: entry.and_then(|entry| entry.remote),
         ..bare(pid, thread.id, &thread.doing)
-    })
-}
-
-fn protocol(message: &Message) -> Option<String> {
-    Some(match message {
-        Message::NcclHello { channel, .. } => channel.protocol().into(),
-        Message::NcclCheckIn { .. } | Message::NcclAddress { .. } => {
-            NcclChannel::Bootstrap.protocol().into()
-        }
-        Message::GlooHello => "gloo".into(),
-        Message::StoreRequest { .. } => "tcpstore".into(),
-        Message::Foreign { protocol } => protocol.clone(),
-        _ => return None,
     })
 }
 
