@@ -261,7 +261,7 @@ fn two_faults_of_an_nccl_job_are_two_findings() {
 }
 
 #[test]
-fn a_rank_that_times_out_waiting_for_a_hung_one_is_not_said_to_be_the_cause() {
+fn a_rank_that_times_out_waiting_for_a_hung_one_is_only_likely_the_cause() {
     let lab = Lab::new(2);
     let mut ranks = lab.run_each(|rank| {
         Program::train(rank, 2, &["init", "reduce", ["impatient_reduce", "hang"][rank]])

@@ -24,7 +24,10 @@ def reduce(group=None, elements=4):
 
 
 def impatient_reduce():
-    dist.all_reduce(torch.ones(4), async_op=True).wait(datetime.timedelta(seconds=9))
+    try:
+        dist.all_reduce(torch.ones(4), async_op=True).wait(datetime.timedelta(seconds=9))
+    except RuntimeError:
+        os._exit(1)
 
 
 def bulk():

@@ -1,6 +1,6 @@
 //! Which processes are ranks, and how far each got.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -73,6 +73,7 @@ pub fn identify(model: &mut Model) {
         .map(|process| member(model, process, published.get(&process).map_or(&[], Vec::as_slice)))
         .collect();
     model.processes.iter_mut().zip(members).for_each(|(process, member)| process.member = member);
+    dismiss_probes(model);
     for job in model.job_refs() {
         let mut ranks: Vec<_> = model[job]
             .processes
@@ -86,6 +87,25 @@ pub fn identify(model: &mut Model) {
         model[job].ranks = ranks;
         model[job].started_up = model.is_through_startup(job);
     }
+}
+
+/// A script that waits for the master with `nc` or `getent` gives them its rank's variables.
+fn dismiss_probes(model: &mut Model) {
+    let seat = |key: ProcessRef| Some((model[key].launch?, model[key].member.as_ref()?.rank));
+    let is_probe = |key: &ProcessRef| {
+        let process = &model[*key];
+        process.exit.is_some()
+            && !process.undecoded
+            && !process.has_torch()
+            && model.sockets_of(*key).all(|socket| socket.messages.is_empty())
+    };
+    let (probes, others): (Vec<_>, Vec<_>) = model.process_refs().partition(is_probe);
+    let taken: HashSet<_> = others.into_iter().filter_map(seat).collect();
+    let dismissed: Vec<_> = probes
+        .into_iter()
+        .filter(|key| seat(*key).is_some_and(|seat| taken.contains(&seat)))
+        .collect();
+    dismissed.into_iter().for_each(|key| model[key].member = None);
 }
 
 fn member(model: &Model, key: ProcessRef, published: &[&Advert]) -> Option<Member> {
