@@ -51,6 +51,13 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         "skipped: collectives on a real GPU, which `cargo xtask gpu` runs where there is one"
     );
     cmd!(sh, "cargo build --locked --package nccl-double").run()?;
+    // Many tests mostly wait for a timeout of TCP's or of a rule's.
+    if sh.var_os("RUST_TEST_THREADS").is_none() {
+        sh.set_var(
+            "RUST_TEST_THREADS",
+            (std::thread::available_parallelism()?.get() + 2).to_string(),
+        );
+    }
     // Cargo builds as the user. Only the test programs run as root.
     let runner =
         format!("target.'cfg(all())'.runner = {:?}", [&["env"], install::sudo()?].concat());

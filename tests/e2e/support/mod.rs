@@ -26,7 +26,7 @@ pub const RANKSNOOP: &str = env!("CARGO_BIN_EXE_ranksnoop");
 pub const PYTHON: &str = "/usr/bin/python3";
 pub const MASTER: &str = "192.168.77.1";
 /// Only a test that is already failing waits this long.
-const PATIENCE: Duration = Duration::from_secs(81);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// The paths in a variable that `cargo xtask test` sets.
 pub fn provided(name: &str) -> Vec<PathBuf> {
