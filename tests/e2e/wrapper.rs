@@ -49,12 +49,6 @@ fn adas_shell(lab: &Lab) -> Terminal {
     terminal
 }
 
-/// The pids of the lab's processes with this name.
-fn named(lab: &Lab, name: &str) -> Vec<nix::unistd::Pid> {
-    let pids = lab.sh(0, &format!("pgrep --ns $$ --nslist net -x -r R,S,D,T {name} || true"));
-    pids.lines().map(|pid| nix::unistd::Pid::from_raw(pid.parse().unwrap())).collect()
-}
-
 #[test]
 fn an_ordinary_user_with_sudo_runs_torchrun_in_a_terminal() {
     let lab = Lab::new(1);
@@ -92,7 +86,7 @@ fn an_ordinary_user_with_sudo_runs_torchrun_in_a_terminal() {
         .send("fg; echo status=$?\n")
         .expect("reader.py\r\n");
     terminal.send("two\n").expect("got one two");
-    assert_eq!(named(&lab, "sudo"), []);
+    assert_eq!(lab.named("sudo"), []);
     terminal
         .send("\x03")
         .expect("last? ")
@@ -100,7 +94,7 @@ fn an_ordinary_user_with_sudo_runs_torchrun_in_a_terminal() {
         .expect("interrupts 1")
         .expect("inconclusive")
         .expect("status=7");
-    wait_until("the helpers end", || named(&lab, "'ranksnoop.*'").is_empty(), String::new);
+    wait_until("the helpers end", || lab.named("'ranksnoop.*'").is_empty(), String::new);
 }
 
 #[test]
@@ -158,7 +152,7 @@ fn a_timeout_reports_and_then_stops_the_whole_tree() {
     let options = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--timeout", "0.5", "--"];
     let output = lab.spawn(0, stubborn.under(&options)).ends_with(124);
     assert!(output.find("inconclusive").unwrap() < output.find("stopping sh").unwrap());
-    wait_until("the tree is gone", || named(&lab, "sleep").is_empty(), String::new);
+    wait_until("the tree is gone", || lab.named("sleep").is_empty(), String::new);
 }
 
 #[test]
@@ -177,8 +171,8 @@ fn the_job_outlives_its_recorder_and_its_collector() {
             ]),
         );
         job.wait_for("ready");
-        kill(named(&lab, helper)[0], Signal::SIGKILL).unwrap();
-        wait_until("both helpers end", || named(&lab, "'ranksnoop-.*'").is_empty(), String::new);
+        kill(lab.named(helper)[0], Signal::SIGKILL).unwrap();
+        wait_until("both helpers end", || lab.named("'ranksnoop-.*'").is_empty(), String::new);
         std::fs::write(lab.path("go"), "").unwrap();
         assert!(job.ends_with(9).contains("the recording was cut short"));
         assert_eq!(lab.report().json["partial"], true);
@@ -249,7 +243,7 @@ fn a_scheduler_that_signals_every_process_still_gets_the_report() {
     let lab = Lab::new(1);
     let mut job = lab.run(0, Program::python("print('ready'); time.sleep(3600)"));
     job.wait_for("ready");
-    named(&lab, "'ranksnoop-.*'")
+    lab.named("'ranksnoop-.*'")
         .into_iter()
         .for_each(|helper| kill(helper, Signal::SIGTERM).unwrap());
     job.stop();

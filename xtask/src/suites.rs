@@ -19,6 +19,7 @@ const PACKAGES: &[&str] = &[
     "busybox-static",
     "chromium",
     "cpio",
+    "gcc",
     "haproxy",
     "iproute2",
     "iptables",

@@ -8,6 +8,7 @@ pub mod network;
 mod outcome;
 mod running;
 mod scores;
+pub mod steering;
 mod steps;
 pub mod stored;
 pub mod terminal;
@@ -106,6 +107,10 @@ impl Program {
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.variables.push((name.into(), value.to_string()));
         self
+    }
+
+    pub fn words(&self) -> Vec<&str> {
+        self.arguments.iter().map(String::as_str).collect()
     }
 
     /// This program as the last arguments of another.

@@ -1,0 +1,202 @@
+//! Nothing is lost silently: each stage counts what it drops, and the diagnosis allows for it.
+
+use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn};
+use crate::support::{Lab, MASTER, Outcome, Program, RANKSNOOP, nccl_library, wait_until};
+
+fn with_tiny_buffer(program: Program) -> Program {
+    program.env("RANKSNOOP_RING_BYTES", 4096)
+}
+
+/// The loss is in the capture and in each form of the report. Returns how much it is.
+#[track_caller]
+fn lost_at(lab: &Lab, stage: &str, phrase: &str) -> u64 {
+    let stored =
+        lab.events("stage", stage).iter().map(|lost| lost["count"].as_u64().unwrap()).sum();
+    let report = lab.report_of(0);
+    assert!(stored > 0, "no loss at {stage}");
+    assert_eq!(report.json["lost_by_stage"][stage], stored);
+    assert!(report.json["lost_events"].as_u64().unwrap() >= stored);
+    assert_ne!(report.says(&[phrase]).json["verdict"], "clean");
+    stored
+}
+
+#[track_caller]
+fn proves_no_fault(report: &Outcome) {
+    for finding in report.json["findings"].as_array().unwrap() {
+        assert!(finding["severity"] == "note" || finding["confidence"] == "likely", "{finding:#}");
+    }
+}
+
+#[test]
+fn healthy_jobs_through_a_tiny_buffer_are_neither_clean_nor_at_fault() {
+    let nccl = |lab: &Lab, rank| lab.nccl(&nccl_library("2.21.5"), "job", rank, 2);
+    let torch = |_: &Lab, rank| Program::train(rank, 2, &[]);
+    for program in [&nccl as &dyn Fn(&Lab, usize) -> Program, &torch] {
+        let lab = Lab::new(2);
+        let start = |rank| {
+            let before = Program::python(&(churn(300) + "os.execv(sys.argv[1], sys.argv[1:])"));
+            lab.run(rank, with_tiny_buffer(program(&lab, rank).under(&before.words())))
+        };
+        for mut rank in [0, 1].map(start) {
+            assert!(!rank.succeeds().contains("clean"), "{}", rank.output());
+        }
+        lost_at(&lab, "ring-buffer", "the kernel's buffer was full");
+        for report in [lab.report(), lab.report_of(0), lab.report_of(1)] {
+            assert_eq!(report.json["verdict"], "inconclusive");
+        }
+    }
+}
+
+/// A dial is seen to be refused, and all that would show the job getting over it is lost.
+#[test]
+fn a_lost_recovery_proves_no_fault() {
+    let lab = Lab::new(1);
+    lab.sh(0, "nft 'add table ip wall; add chain ip wall in { type filter hook input priority 0; }; add rule ip wall in tcp dport 29500 reject'");
+    let code = format!(
+        "server = socket.create_server(('', 29500))\n\
+         while socket.socket().connect_ex(('{MASTER}', 29500)) and not os.path.exists('{}'): time.sleep(0.3)\n\
+         {}{}client = socket.create_connection(('{MASTER}', 29500)); client.close()\n{}",
+        lab.path("calm"),
+        lab.gate("blind"),
+        churn(300),
+        lab.gate("end"),
+    );
+    let rank = Program { variables: Program::train(0, 2, &[]).variables, ..Program::python(&code) };
+    let mut job = lab.run(0, rank.env("RANKSNOOP_RING_BYTES", 65536));
+    job.wait_for_live("firewall-blocked");
+    lab.open("calm");
+    lab.wait_at("blind");
+    lab.report().is("proven");
+
+    let recorder = Stopped::new(lab.helper(RECORDER));
+    lab.sh(0, "nft delete table ip wall");
+    lab.open("blind");
+    lab.wait_at("end");
+    drop(recorder);
+    job.stop();
+    lost_at(&lab, "ring-buffer", "the kernel's buffer was full");
+    proves_no_fault(&lab.report());
+}
+
+#[test]
+fn a_process_whose_introduction_was_lost_is_still_the_jobs() {
+    let lab = Lab::new(1);
+    let code = format!(
+        "{}{}if os.fork(): os.wait(); exit()\nsocket.create_server(('', 7000))\n{}socket.create_server(('', 7001))",
+        lab.gate("blind"),
+        churn(300),
+        lab.gate("seen")
+    );
+    let mut job = lab.run(0, Program::python(&code).env("RANKSNOOP_RING_BYTES", 65536));
+    lab.wait_at("blind");
+    let recorder = Stopped::new(lab.helper(RECORDER));
+    lab.open("blind");
+    lab.wait_at("seen");
+    drop(recorder);
+    wait_until("it catches up", || !lab.events("event", "lost").is_empty(), String::new);
+    lab.open("seen");
+    job.succeeds();
+    let listens = lab.events("change", "listen");
+    assert!(listens.iter().any(|listen| listen["local"] == "0.0.0.0:7001"), "{listens:?}");
+}
+
+#[test]
+fn a_stopped_collector_holds_up_no_job_and_what_backs_up_is_counted() {
+    let lab = Lab::new(1);
+    let code = [lab.gate("start"), churn(20_000), lab.gate("end")].concat();
+    let mut job = lab.run(0, Program::python(&code).env("RANKSNOOP_RING_BYTES", 65536));
+    lab.wait_at("start");
+    let collector = Stopped::new(lab.helper(COLLECTOR));
+    lab.open("start");
+    lab.wait_at("end");
+    drop(collector);
+    lab.open("end");
+    job.succeeds();
+    lost_at(&lab, "ring-buffer", "the kernel's buffer was full");
+    assert_eq!(lab.report().json["partial"], false);
+}
+
+#[test]
+fn sockets_beyond_the_kernels_table_are_counted() {
+    let lab = Lab::new(1);
+    // Each child holds its sockets until all have made theirs.
+    let job = Program::python(
+        "(made, making), (hold, release) = os.pipe(), os.pipe()\n\
+         for _ in range(66):\n \
+          if os.fork(): continue\n \
+          os.close(release); sockets = [socket.socket() for _ in range(1000)]\n \
+          for s in sockets:\n  \
+           try: s.recv(1)\n  \
+           except OSError: pass\n \
+          os.close(making); os.read(hold, 1); os._exit(0)\n\
+         os.close(making); os.read(made, 1); os.close(release)\n\
+         for _ in range(66): os.wait()",
+    );
+    lab.run(0, with_tiny_buffer(job)).succeeds();
+    assert_eq!(lost_at(&lab, "full-map", "a table in the kernel was full"), 66_000 - 65_536);
+}
+
+#[test]
+fn a_buffer_that_cannot_be_read_is_counted() {
+    let lab = Lab::new(1);
+    // The bytes land on the vector that says where they are, and make it point nowhere.
+    let job = Program::python(
+        "import ctypes, struct\n\
+         listener = socket.create_server(('127.0.0.1', 7000)); client = socket.create_connection(('127.0.0.1', 7000))\n\
+         client.send(struct.pack('QQ', 8, 16)); server = listener.accept()[0]\n\
+         vector = (ctypes.c_size_t * 2)(0, 16); vector[0] = ctypes.addressof(vector)\n\
+         assert ctypes.CDLL(None).readv(server.fileno(), vector, 1) == 16",
+    );
+    lab.run(0, job).succeeds();
+    assert_eq!(lost_at(&lab, "unreadable-buffer", "a call's bytes could not be read"), 1);
+}
+
+#[test]
+fn the_size_limit_keeps_the_start_up_and_the_latest_events() {
+    const LIMIT: u64 = 256 << 10;
+    let lab = Lab::new(1);
+    let holder = lab.outsider(
+        0,
+        Program::python("s = socket.create_server(('', 7002)); print('ready'); time.sleep(3600)"),
+    );
+    let job = Program::python(&format!(
+        "first = socket.create_server(('', 7000))\n{0}middle = socket.create_server(('', 7001))\n{0}socket.create_server(('', 7002))",
+        churn(2500)
+    ));
+    let options = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--max-size", "256K", "--"];
+    lab.spawn(0, job.env("RANKSNOOP_RING_BYTES", 32 << 20).under(&options)).fails();
+
+    assert_eq!(lab.sh(0, &format!("ls -A {} | wc -l", lab.path("captures"))), "1\n");
+    let size = lab.captures_of(0)[0].metadata().unwrap().len();
+    assert!((LIMIT / 2..LIMIT + LIMIT / 8).contains(&size), "{size} bytes");
+    lost_at(&lab, "size-limit", "did not fit the size limit");
+    let listens = lab.events("change", "listen");
+    for port in ["0.0.0.0:7000", "0.0.0.0:7001"] {
+        assert!(listens.iter().any(|listen| listen["local"] == port), "{port}");
+    }
+    let report = lab.report();
+    report.names("port-in-use", &["node0"]).says(&[&format!("pid {}", holder.0.id())]);
+    assert_eq!(report.json["partial"], false);
+}
+
+#[test]
+fn light_hooks_no_system_call_and_says_what_it_cannot_see() {
+    let lab = Lab::new(1);
+    let code = lab.gate("start")
+        + "listener = socket.create_server(('127.0.0.1', 7000)); client = socket.create_connection(('127.0.0.1', 7000))\n\
+           client.send(b'GET / HTTP/1.1\\r\\n\\r\\n'); listener.accept()[0].recv(99); client.close()";
+    let mut job = lab.spawn(0, Program::python(&code));
+    lab.wait_at("start");
+    let (pid, dir) = (job.pid().to_string(), lab.path("captures"));
+    let mut attach = lab
+        .spawn(0, Program::new(&[RANKSNOOP, "-v", "attach", "--light", "-p", &pid, "--dir", &dir]));
+    attach.wait_for("attached to 1 process");
+    lab.open("start");
+    job.succeeds();
+    let output = attach.ends_with(3);
+    assert!(output.contains("to inet_sock_set_state") && !output.contains("to sys_e"), "{output}");
+    assert!(output.contains("--light sees no messages"), "{output}");
+    assert_eq!(lab.events("change", "listen").len(), 1);
+    assert_eq!(lab.events("change", "message").len(), 0);
+    assert_eq!(lab.report().column("connections", "bytes_sent"), ["18"]);
+}
