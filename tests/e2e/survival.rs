@@ -1,6 +1,5 @@
 //! Whatever happens to the recorder, its folder or its reader, the job goes on.
 
-use std::collections::HashSet;
 use std::fs;
 use std::io::Read;
 use std::process::Stdio;
@@ -9,24 +8,17 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::support::network::Background;
-use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn};
+use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn, descriptor_numbers};
 use crate::support::{Lab, PYTHON, Program, RANKSNOOP, in_tests, wait_until};
-
-/// The numbers after `field` in the descriptions of a process's descriptors.
-fn held(pid: Pid, field: &str) -> HashSet<u32> {
-    let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
-    let text: String = files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect();
-    text.lines().filter_map(|line| line.strip_prefix(field)?.trim().parse().ok()).collect()
-}
 
 /// Kills a helper, and waits until no program or map of the recorder is left in the kernel.
 fn kill_and_find_nothing_left(lab: &Lab, victim: Pid) {
     let recorder = lab.helper(RECORDER);
-    let (programs, maps) = (held(recorder, "prog_id:"), held(recorder, "map_id:"));
+    let [programs, maps] = ["prog_id", "map_id"].map(|id| descriptor_numbers(recorder, id, id));
     let left = || {
         let loaded = aya::programs::loaded_programs().flatten();
-        loaded.filter(|program| programs.contains(&program.id())).count()
-            + maps.iter().filter(|id| aya::maps::MapInfo::from_id(**id).is_ok()).count()
+        loaded.filter(|program| programs.contains_key(&program.id())).count()
+            + maps.keys().filter(|id| aya::maps::MapInfo::from_id(**id).is_ok()).count()
     };
     assert!(left() > 0);
     kill(victim, Signal::SIGKILL).unwrap();

@@ -43,6 +43,7 @@ def bulk(address):
 rank, world_size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 nccl = ctypes.CDLL(os.environ["NCCL_DOUBLE"])
 unique_id = UniqueId()
+started = time.perf_counter_ns()
 roots = int(os.environ.get("ROOTS", "0"))
 if rank == 0 or roots or "NCCL_COMM_ID" in os.environ:
     if nccl.ncclGetUniqueId(ctypes.byref(unique_id)):
@@ -66,7 +67,7 @@ if status:
     print(f"ncclCommInitRank returned {status}", file=sys.stderr)
     os._exit(1)
 
-(folder / f"done{rank}").touch()
+(folder / f"done{rank}").write_text(str(time.perf_counter_ns() - started))
 for other in range(world_size):
     wait_for(folder / f"done{other}")
 if "BULK" in os.environ:

@@ -18,6 +18,11 @@ pub fn sudo() -> Result<&'static [&'static str]> {
     Ok(if uid()? == 0 { &[] } else { &["sudo", "--preserve-env"] })
 }
 
+/// A setting with which Cargo builds as the user, and runs what it has built as root.
+pub fn root_runner() -> Result<String> {
+    Ok(format!("target.'cfg(all())'.runner = {:?}", [&["env"], sudo()?].concat()))
+}
+
 fn as_root<'a>(sh: &'a Shell, program: &str) -> Result<Cmd<'a>> {
     let sudo = sudo()?;
     Ok(cmd!(sh, "env DEBIAN_FRONTEND=noninteractive {sudo...} {program}"))

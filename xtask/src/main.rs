@@ -1,6 +1,7 @@
 //! `cargo xtask`: every command installs what it needs first.
 
 mod accuracy;
+mod bench;
 mod cross;
 mod dist;
 mod ebpf;
@@ -23,6 +24,12 @@ use xshell::{Shell, cmd};
 enum Task {
     /// Run the scenarios, and count the faults that were named right, wrong and not at all
     Accuracy,
+    /// Measure what ranksnoop costs, beside strace and bpftrace
+    Bench {
+        /// The rows to measure, all by default, and `--rounds N`
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Build ranksnoop and run its demo
     Demo,
     /// Build a portable binary, a .deb and a wheel in target/dist, and run the demo from each
@@ -67,6 +74,7 @@ fn main() -> Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
         Task::Accuracy => suites::scored(&sh, true, &["--skip=guests::".into()]),
+        Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::Demo => {
             install::debian(&sh, &["iproute2", "nftables"])?;
             Ok(cmd!(sh, "cargo run --locked --release -- demo").run()?)

@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::{accuracy, ebpf, guest, install};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
-const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
+pub const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
 /// One release for each other layout of the start-up messages.
 const MORE_NCCL: &[(&str, &str)] =
     &[("nvidia-nccl-cu11", "2.14.3"), ("nvidia-nccl-cu12", "2.27.5")];
@@ -59,9 +59,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
             (std::thread::available_parallelism()?.get() + 2).to_string(),
         );
     }
-    // Cargo builds as the user. Only the test programs run as root.
-    let runner =
-        format!("target.'cfg(all())'.runner = {:?}", [&["env"], install::sudo()?].concat());
+    let runner = install::root_runner()?;
     let features = full.then_some("--features=ranksnoop/full-tests");
     Ok(cmd!(
         sh,

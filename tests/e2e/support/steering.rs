@@ -1,5 +1,7 @@
 //! Holds a job or one of ranksnoop's helpers still, so that a test decides what happens when.
 
+use std::collections::HashMap;
+
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -77,4 +79,14 @@ pub fn churn(count: usize) -> String {
         "with socket.create_server(('127.0.0.1', 0)) as churn: \
          [(socket.create_connection(churn.getsockname()).close(), churn.accept()[0].close()) for _ in range({count})]\n"
     )
+}
+
+/// For each of a process's descriptors that has both fields: `key` to `value`.
+pub fn descriptor_numbers(pid: Pid, key: &str, value: &str) -> HashMap<u32, u64> {
+    let files = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
+    let numbers = |text: String| {
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
+        Some((field(key)?.parse().ok()?, field(value)?.parse().ok()?))
+    };
+    files.filter_map(|file| numbers(std::fs::read_to_string(file.path()).ok()?)).collect()
 }

@@ -27,7 +27,7 @@ impl Writer {
         let time = header.wall_clock.strftime("%Y%m%dT%H%M%SZ");
         let path = dir.join(format!("{}-{time}-{}.jsonl.zst", host.trim_matches('.'), header.id));
         let (mut file, first) = (File::create_new(&path)?, frame(&[header])?);
-        file.write_all(&first)?;
+        file.write_all(&first).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
         Ok(Self { file, path, size: first.len() as u64, thinning: Thinning::new(limit) })
     }
 

@@ -9,7 +9,7 @@ use super::{
     Shortage, Socket, SocketRef,
 };
 use crate::capture::{
-    Body, Capture, Change, Event, LaunchId, LossStage, Netns, ProcessFacts, ProcessId, SocketId,
+    Body, Capture, Change, Event, LaunchId, Netns, ProcessFacts, ProcessId, SocketId,
     Traffic,
 };
 
@@ -210,9 +210,8 @@ impl<'c> Reader<'_, 'c> {
             }
             Body::Lost { stage, count } => {
                 self.lost = self.lost.saturating_add(*count);
-                if *stage == LossStage::SizeLimit {
-                    self.model.thinned_events = self.model.thinned_events.saturating_add(*count);
-                }
+                let total = self.model.lost_by_stage.entry(*stage).or_default();
+                *total = total.saturating_add(*count);
             }
             Body::Tick => self.watched_until = self.watched_until.max(at),
             Body::End | Body::Unknown => {}

@@ -21,7 +21,7 @@ mod snapshots;
 mod socket;
 mod traffic;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
@@ -38,7 +38,7 @@ pub use self::ranks::{Joining, Member, Stage};
 pub use self::roll::Uncaptured;
 pub use self::socket::{Refusal, Socket};
 pub use self::traffic::{Flow, Limit};
-use crate::capture::Capture;
+use crate::capture::{Capture, LossStage};
 
 macro_rules! tables {
     ($($table:ident: $item:ident by $key:ident, $all:ident;)*) => {$(
@@ -86,8 +86,7 @@ pub struct Model {
     pub adverts: Vec<Advert>,
     pub flows: Vec<Flow>,
     pub lost_events: u64,
-    /// The part of those that was dropped to keep within a size limit.
-    pub thinned_events: u64,
+    pub lost_by_stage: BTreeMap<LossStage, u64>,
     /// Some capture ends before its recorder did.
     pub cut_off: bool,
     by_port: HashMap<(HostRef, u16), Vec<SocketRef>>,

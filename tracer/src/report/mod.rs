@@ -16,13 +16,15 @@ pub mod terminal;
 pub mod text;
 mod traffic;
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use self::remarks::hand_off_advice;
 pub use self::rows::*;
 use self::section::Section;
-use crate::capture::{Capture, Depth};
+use crate::capture::{Capture, Depth, LossStage};
 use crate::model::{JobRef, Model, runs};
 use crate::rules::{self, Finding, words};
 
@@ -61,6 +63,8 @@ pub struct Report {
     /// The verdict in one line.
     pub summary: String,
     pub lost_events: Option<u64>,
+    /// Where they were lost.
+    pub lost_by_stage: BTreeMap<LossStage, u64>,
     /// A capture ends before its recorder did, or is damaged.
     pub partial: bool,
     pub findings: Vec<Finding>,
@@ -136,6 +140,10 @@ impl Report {
         );
         self.lost_events =
             self.lost_events.zip(later.lost_events).map(|(a, b)| a.saturating_add(b));
+        for (stage, count) in later.lost_by_stage {
+            let total = self.lost_by_stage.entry(stage).or_default();
+            *total = total.saturating_add(count);
+        }
         self.partial |= later.partial;
         for (own, more) in [(&mut self.remarks, later.remarks), (&mut self.hosts, later.hosts)] {
             let known: std::collections::HashSet<_> = own.iter().cloned().collect();
@@ -227,6 +235,7 @@ impl Report {
                 .iter()
                 .all(|host| host.depth != Depth::Snapshots)
                 .then_some(model.lost_events),
+            lost_by_stage: model.lost_by_stage.clone(),
             partial: model.cut_off,
             remarks: remarks::of(model, verdict, &training),
             setup: setup::of(model, &findings),

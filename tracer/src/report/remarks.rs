@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Verdict;
-use crate::capture::{Depth, Errno, hands_off};
+use crate::capture::{Depth, Errno, LossStage, hands_off};
 use crate::model::{JobRef, Model, Socket};
 use crate::rules::{dials, words};
 
@@ -40,20 +40,30 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
 
 fn gaps(model: &Model) -> impl Iterator<Item = String> {
     let at_depth = |depth| model.hosts.iter().any(|host| host.depth == depth);
-    let lost = model.lost_events.saturating_sub(model.thinned_events);
     let older = model.processes.iter().any(|process| {
         process.undecoded
             && process.launch.is_some_and(|launch| process.started < model[launch].started)
     });
     let remarks = [
-        (lost > 0, format!("{} could not be recorded", words::count(lost, "event"))),
-        (model.thinned_events > 0, format!("{} between the start-up and the end did not fit the size limit", words::count(model.thinned_events, "event"))),
         (model.cut_off, "a capture ends early: its recorder is still running or was killed, or the file is damaged".into()),
         (older, "history is missing: messages, failed calls, closed sockets and processes that ended before the attachment. Stages are inferred from sockets".into()),
         (at_depth(Depth::Light), "--light sees no messages, failed binds or DNS, so it cannot name a taken port, a missing rank, a look-up or a descriptor limit".into()),
         (at_depth(Depth::Snapshots), "without eBPF, what lasts under a second is not seen; without root, nor are firewall rules or other users' processes".into()),
     ];
-    remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark))
+    let losses: Vec<_> = model.lost_by_stage.iter().map(|(stage, count)| loss(*stage, *count)).collect();
+    losses.into_iter().chain(remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)))
+}
+
+fn loss(stage: LossStage, count: u64) -> String {
+    let fate = match stage {
+        LossStage::RingBuffer => "could not be recorded: the kernel's buffer was full. RANKSNOOP_RING_BYTES=67108864 gives it more room",
+        LossStage::FullMap => "could not be recorded: a table in the kernel was full",
+        LossStage::UnreadableBuffer => "could not be recorded: a call's bytes could not be read",
+        LossStage::SkippedProgram => "could not be recorded: the kernel skipped a hook",
+        LossStage::SizeLimit => "between the start-up and the end did not fit the size limit",
+        LossStage::Unknown => "could not be recorded",
+    };
+    format!("{} {fate}", words::count(count, "event"))
 }
 
 /// With no working connection beside it, an attempt in vain has several causes and proves none.

@@ -1,0 +1,102 @@
+//! What ranksnoop costs, beside strace and bpftrace. `cargo xtask bench` runs this as root, and
+//! docs/performance.md has the method and the figures.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a measurement fails")]
+
+#[allow(dead_code, unused_imports, reason = "only its reader is timed")]
+#[path = "../../tracer/src/capture/mod.rs"]
+mod capture;
+#[path = "../e2e/support/cluster.rs"]
+mod cluster;
+mod comparison;
+mod footprint;
+mod loops;
+mod reporting;
+mod statistics;
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../e2e/support/mod.rs"]
+mod support;
+mod trial;
+mod workloads;
+
+use clap::{Parser, ValueEnum};
+
+use crate::comparison::Comparison;
+use crate::loops::Loop;
+use crate::support::Lab;
+use crate::trial::Tracer;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Row {
+    Gloo,
+    Nccl,
+    Messages,
+    Unrelated,
+    Connections,
+    Flood,
+    Launch,
+    Memory,
+    Report,
+}
+
+#[derive(Parser)]
+#[command(name = "cargo xtask bench --")]
+struct Options {
+    /// All of them by default
+    rows: Vec<Row>,
+    /// In place of each row's own number of rounds
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Be a workload, with this many operations
+    #[arg(long, hide = true, requires = "count")]
+    perform: Option<Loop>,
+    #[arg(long, hide = true)]
+    count: Option<u32>,
+    /// Only read the captures in this folder
+    #[arg(long, hide = true)]
+    decode: Option<std::path::PathBuf>,
+    /// Cargo adds it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() {
+    let options = Options::parse();
+    if let Some((kind, count)) = options.perform.zip(options.count) {
+        return kind.perform(count);
+    }
+    if let Some(folder) = options.decode {
+        return std::mem::forget(capture::load(&[folder]).unwrap());
+    }
+    let rows = if options.rows.is_empty() { Row::value_variants() } else { &options.rows };
+    for row in rows {
+        measure(*row, |usual| options.rounds.unwrap_or(usual));
+    }
+}
+
+fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
+    let lab = &Lab::new(2);
+    // Otherwise the search for a free port would be most of a connection's time.
+    lab.sh(0, "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets");
+    let compare = |title, usual, tracers, workload| {
+        Comparison { lab, title, rounds: rounds(usual), tracers, workload }.print()
+    };
+    let (usual, with_light) = (&Tracer::ALL[1..], &Tracer::ALL[..]);
+    match row {
+        Row::Gloo => compare("One Gloo all-reduce", 16, usual, workloads::gloo(lab, 2)),
+        Row::Nccl => compare("NCCL's start-up", 24, usual, workloads::nccl(lab)),
+        Row::Messages => {
+            compare("A 64-byte send and receive", 24, with_light, Loop::Messages.workload(100_000))
+        }
+        Row::Unrelated => {
+            compare("An unrelated call", 24, with_light, Loop::Unrelated.workload(2_000_000))
+        }
+        Row::Connections => {
+            compare("Connect, accept, send, close", 16, usual, Loop::Connections.workload(20_000))
+        }
+        Row::Flood => footprint::flood(lab, rounds(3)),
+        Row::Launch => footprint::launch(lab, rounds(15)),
+        Row::Memory => footprint::memory(lab),
+        Row::Report => reporting::print(lab, rounds(7)),
+    }
+}

@@ -1,0 +1,39 @@
+//! The jobs that are measured.
+//!
+//! Each prints `ready` and waits for a line. It then works, prints `took`, the nanoseconds of one
+//! operation and those of all, and waits for the end of its input.
+
+use crate::support::{Lab, Program, in_tests, nccl_library, torch};
+
+pub struct Workload {
+    pub program: Program,
+    pub one_core: bool,
+}
+
+/// Both hosts run under one tracer, since they share a kernel that would run two tracers' hooks twice.
+fn on_second_host(lab: &Lab) -> String {
+    format!("nsenter --net={}", lab[1].netns_path())
+}
+
+pub fn gloo(lab: &Lab, seconds: u32) -> Workload {
+    let rank = format!("{} {} {seconds}", torch("python"), in_tests("programs/all_reduce_loop.py"));
+    let script = format!("RANK=1 {} {rank} & {rank}; wait", on_second_host(lab));
+    let arguments = Program::new(&["sh", "-ec", &script]).arguments;
+    let program = Program { arguments, ..Program::train(0, 2, &[]) };
+    Workload { program: program.env("GLOO_SOCKET_IFNAME", "eth0"), one_core: false }
+}
+
+/// From the root's id to the end of `ncclCommInitRank`. This release polls its sockets in a loop.
+pub fn nccl(lab: &Lab) -> Workload {
+    let rank = |rank| lab.nccl(&nccl_library("2.21.5"), "job", rank, 2);
+    let script = format!(
+        "rm -f {0}/*; echo ready; read go; NCCL_HOSTID=host1 {1} {2} & {3}; wait
+         echo took $(cat {0}/done0) $(cat {0}/done0); read end || true",
+        lab.path("job"),
+        on_second_host(lab),
+        rank(1).arguments.join(" "),
+        rank(0).arguments.join(" "),
+    );
+    let arguments = Program::new(&["sh", "-ec", &script]).arguments;
+    Workload { program: Program { arguments, ..rank(0) }, one_core: false }
+}

@@ -1,0 +1,18 @@
+//! Builds and runs the measurements in tests/bench.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{install, suites};
+
+const PACKAGES: &[&str] = &["bpftrace", "iproute2", "procps", "python3", "strace", "time"];
+
+pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
+    install::debian(sh, PACKAGES)?;
+    let (wheel, version) = suites::NCCL[0];
+    sh.set_var("RANKSNOOP_TEST_NCCL", install::nccl(sh, wheel, version)?);
+    sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
+    cmd!(sh, "cargo build --locked --release --package nccl-double").run()?;
+    let runner = install::root_runner()?;
+    Ok(cmd!(sh, "cargo bench --locked --bench cost --config {runner} -- {arguments...}").run()?)
+}
