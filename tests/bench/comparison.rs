@@ -26,10 +26,12 @@ impl Comparison<'_> {
         for round in 0..self.rounds {
             let mut order = [&[Tracer::Untraced], self.tracers].concat();
             order.retain(|tracer| {
-                round % STRACE_EVERY == 0 || !matches!(tracer, Tracer::Strace | Tracer::StraceSeccomp)
+                round % STRACE_EVERY == 0
+                    || !matches!(tracer, Tracer::Strace | Tracer::StraceSeccomp)
             });
             fastrand::shuffle(&mut order);
-            let times: Vec<_> = order.into_iter().map(|tracer| (tracer, self.time(tracer))).collect();
+            let times: Vec<_> =
+                order.into_iter().map(|tracer| (tracer, self.time(tracer))).collect();
             let of = |wanted| times.iter().find(|(tracer, _)| *tracer == wanted).map(|run| run.1);
             untraced.extend(of(Tracer::Untraced));
             for (tracer, pairs) in self.tracers.iter().zip(&mut pairs) {

@@ -55,7 +55,8 @@ impl Loop {
         let mut open = connect();
         open.0.set_nodelay(true).unwrap();
         let (started, mut batches) = (Instant::now(), Vec::new());
-        while batches.len() < BATCHES as usize && (self == Self::Flood || started.elapsed() < LONGEST)
+        while batches.len() < BATCHES as usize
+            && (self == Self::Flood || started.elapsed() < LONGEST)
         {
             let (batch, size) = (Instant::now(), count / BATCHES);
             for _ in 0..size {

@@ -48,13 +48,22 @@ pub fn print(lab: &Lab, rounds: u32) {
     ];
     let runs: Vec<_> = (0..rounds).map(|_| commands.map(|command| run(lab, &command))).collect();
     let report = &runs[0][0].output;
-    assert!(report.contains("error[loopback-advertised]") && report.contains("gpu-0077"), "{report}");
+    assert!(
+        report.contains("error[loopback-advertised]") && report.contains("gpu-0077"),
+        "{report}"
+    );
 
     let over = |measure: fn(&[Run; 3]) -> f64| Estimate::of(runs.iter().map(measure));
     heading(&format!("A report on {HOSTS} hosts of 8 ranks"), &["Measure", "Value"]);
     println!("| Lines, with the fault named | {} |", report.lines().count());
     println!("| Seconds | {:.2} |", over(|[large, ..]| large.seconds));
     println!("| Peak memory, MiB | {:.0} |", over(|[large, ..]| large.mebibytes));
-    println!("| Times only decoding | {:.2} |", over(|[large, decode, _]| large.seconds / decode.seconds));
-    println!("| Times a tenth of the hosts | {:.1} |", over(|[large, _, small]| large.seconds / small.seconds));
+    println!(
+        "| Times only decoding | {:.2} |",
+        over(|[large, decode, _]| large.seconds / decode.seconds)
+    );
+    println!(
+        "| Times a tenth of the hosts | {:.1} |",
+        over(|[large, _, small]| large.seconds / small.seconds)
+    );
 }

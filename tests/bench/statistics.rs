@@ -16,7 +16,8 @@ pub struct Estimate(f64, [f64; 2]);
 impl Estimate {
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let (values, mut dice) = (Vec::from_iter(values), fastrand::Rng::with_seed(1));
-        let mut resample = || Vec::from_iter(values.iter().map(|_| values[dice.usize(..values.len())]));
+        let mut resample =
+            || Vec::from_iter(values.iter().map(|_| values[dice.usize(..values.len())]));
         let mut medians: Vec<_> = (0..RESAMPLES).map(|_| median(&resample())).collect();
         medians.sort_by(f64::total_cmp);
         Self(median(&values), [medians[RESAMPLES / 40], medians[RESAMPLES - 1 - RESAMPLES / 40]])

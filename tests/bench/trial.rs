@@ -46,7 +46,8 @@ impl Tracer {
     fn around(self, lab: &Lab, workload: &Workload) -> Program {
         let program = workload.program.clone();
         let strace = |options: &[&str]| {
-            let common = ["strace", "-f", "-o", "/dev/null", "-e", "trace=%network,read,write,readv,writev"];
+            let common =
+                ["strace", "-f", "-o", "/dev/null", "-e", "trace=%network,read,write,readv,writev"];
             let traced = program.clone().under(&[&common, options].concat());
             // It is much faster on its tracee's core than on another.
             match workload.one_core {
@@ -56,7 +57,9 @@ impl Tracer {
         };
         match self {
             Self::Untraced | Self::Light => program,
-            Self::Ranksnoop => program.under(&[RANKSNOOP, "run", "--dir", &lab.path("captures"), "--"]),
+            Self::Ranksnoop => {
+                program.under(&[RANKSNOOP, "run", "--dir", &lab.path("captures"), "--"])
+            }
             Self::Bpftrace => under_bpftrace(lab, program),
             Self::Strace => strace(&[]),
             Self::StraceSeccomp => strace(&["--seccomp-bpf"]),
@@ -111,7 +114,8 @@ impl<'a> Trial<'a> {
         let launched = Instant::now();
         let mut child = Background(command.spawn().unwrap());
         let lines = BufReader::new(child.0.stdout.take().unwrap()).lines();
-        let mut trial = Self { lab, tracer, child, lines, attachment: None, start_up: Duration::ZERO };
+        let mut trial =
+            Self { lab, tracer, child, lines, attachment: None, start_up: Duration::ZERO };
         trial.line_after("ready");
         trial.start_up = launched.elapsed();
         if tracer == Tracer::Light {

@@ -1,7 +1,7 @@
 //! Nothing is lost silently: each stage counts what it drops, and the diagnosis allows for it.
 
 use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn};
-use crate::support::{Lab, MASTER, Outcome, Program, RANKSNOOP, nccl_library, wait_until};
+use crate::support::{Lab, Program, RANKSNOOP, nccl_library, wait_until};
 
 fn with_tiny_buffer(program: Program) -> Program {
     program.env("RANKSNOOP_RING_BYTES", 4096)
@@ -18,13 +18,6 @@ fn lost_at(lab: &Lab, stage: &str, phrase: &str) -> u64 {
     assert!(report.json["lost_events"].as_u64().unwrap() >= stored);
     assert_ne!(report.says(&[phrase]).json["verdict"], "clean");
     stored
-}
-
-#[track_caller]
-fn proves_no_fault(report: &Outcome) {
-    for finding in report.json["findings"].as_array().unwrap() {
-        assert!(finding["severity"] == "note" || finding["confidence"] == "likely", "{finding:#}");
-    }
 }
 
 #[test]
@@ -47,35 +40,31 @@ fn healthy_jobs_through_a_tiny_buffer_are_neither_clean_nor_at_fault() {
     }
 }
 
-/// A dial is seen to be refused, and all that would show the job getting over it is lost.
+/// The job is seen to run out of descriptors, and all that shows it getting over that is lost.
 #[test]
 fn a_lost_recovery_proves_no_fault() {
     let lab = Lab::new(1);
-    lab.sh(0, "nft 'add table ip wall; add chain ip wall in { type filter hook input priority 0; }; add rule ip wall in tcp dport 29500 reject'");
     let code = format!(
-        "server = socket.create_server(('', 29500))\n\
-         while socket.socket().connect_ex(('{MASTER}', 29500)) and not os.path.exists('{}'): time.sleep(0.3)\n\
-         {}{}client = socket.create_connection(('{MASTER}', 29500)); client.close()\n{}",
-        lab.path("calm"),
+        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (0, 99))\n\
+         try: socket.socket()\n\
+         except OSError: resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))\n\
+         {}{}server = socket.create_server(('', 29500))\n{}",
         lab.gate("blind"),
         churn(300),
         lab.gate("end"),
     );
-    let rank = Program { variables: Program::train(0, 2, &[]).variables, ..Program::python(&code) };
-    let mut job = lab.run(0, rank.env("RANKSNOOP_RING_BYTES", 65536));
-    job.wait_for_live("firewall-blocked");
-    lab.open("calm");
-    lab.wait_at("blind");
+    let mut job = lab.run(0, Program::python(&code).env("RANKSNOOP_RING_BYTES", 65536));
+    job.wait_for_live("descriptor-limit");
+    lab.wait_for_finding("error[descriptor-limit]");
     lab.report().is("proven");
 
     let recorder = Stopped::new(lab.helper(RECORDER));
-    lab.sh(0, "nft delete table ip wall");
     lab.open("blind");
     lab.wait_at("end");
     drop(recorder);
     job.stop();
     lost_at(&lab, "ring-buffer", "the kernel's buffer was full");
-    proves_no_fault(&lab.report());
+    lab.report().is("likely");
 }
 
 #[test]

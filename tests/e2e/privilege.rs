@@ -35,8 +35,10 @@ fn the_recorder_keeps_the_documented_capabilities_and_the_rest_have_none() {
     let threads: Vec<_> =
         recorder.tasks().unwrap().flatten().flat_map(|task| task.status()).collect();
     assert!(threads.len() > 1);
+    // A container may withhold some from the test itself.
+    let kept = documented() & procfs::process::Process::myself().unwrap().status().unwrap().capeff;
     for thread in threads {
-        assert_eq!([thread.capeff, thread.capprm, thread.capbnd.unwrap()], [documented(); 3]);
+        assert_eq!([thread.capeff, thread.capprm, thread.capbnd.unwrap()], [kept; 3]);
         assert_eq!((thread.capinh, thread.capamb, thread.nonewprivs), (0, Some(0), Some(1)));
     }
     assert!(recorder.environ().unwrap().is_empty());

@@ -68,15 +68,17 @@ fn a_kill_of_the_wrapper_leaves_the_job_running_and_the_capture_whole() {
 }
 
 #[test]
-fn a_kill_as_the_recorder_starts_is_a_failure_to_trace() {
-    let lab = Lab::new(1);
-    // The recorder waits for ever to open the kernel's types.
-    lab.sh(0, "mount -t tmpfs none /sys/kernel/btf; mkfifo /sys/kernel/btf/vmlinux");
-    let options = [RANKSNOOP, "run", "--best-effort", "--dir", &lab.path("captures"), "--"];
-    let mut job = lab.spawn(0, Program::new(&["sh", "-c", "exit 9"]).under(&options));
-    kill(lab.helper(RECORDER), Signal::SIGKILL).unwrap();
-    assert!(job.ends_with(9).contains("running untraced: the recorder ended as it started"));
-    assert!(lab.captures_of(0).is_empty());
+fn a_kill_while_the_programs_load_is_a_failure_to_trace() {
+    for call in [1, 40] {
+        let lab = Lab::new(1);
+        let kill = format!("--inject=bpf:signal=KILL:when={call}");
+        let job = Program::new(&["sh", "-c", "exit 9"])
+            .under(&[RANKSNOOP, "run", "--best-effort", "--dir", &lab.path("captures"), "--"])
+            .under(&["strace", "-f", "-o", "/dev/null", "--trace=bpf", &kill]);
+        let output = lab.spawn(0, job).ends_with(9);
+        assert!(output.contains("running untraced: the recorder ended as it started"), "{output}");
+        assert!(lab.captures_of(0).is_empty());
+    }
 }
 
 #[test]

@@ -85,7 +85,8 @@ pub fn churn(count: usize) -> String {
 pub fn descriptor_numbers(pid: Pid, key: &str, value: &str) -> HashMap<u32, u64> {
     let files = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
     let numbers = |text: String| {
-        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
+        let field =
+            |name| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
         Some((field(key)?.parse().ok()?, field(value)?.parse().ok()?))
     };
     files.filter_map(|file| numbers(std::fs::read_to_string(file.path()).ok()?)).collect()

@@ -9,8 +9,7 @@ use super::{
     Shortage, Socket, SocketRef,
 };
 use crate::capture::{
-    Body, Capture, Change, Event, LaunchId, Netns, ProcessFacts, ProcessId, SocketId,
-    Traffic,
+    Body, Capture, Change, Event, LaunchId, Netns, ProcessFacts, ProcessId, SocketId, Traffic,
 };
 
 pub fn read(captures: &[&Capture]) -> Model {

@@ -76,6 +76,11 @@ impl Sockets {
         if kind == Kind::State && known.is_some_and(|tracked| tracked.transition == transition) {
             return;
         }
+        // `listen` itself follows, unless a 32-bit process or io_uring made the call. Such a
+        // listener is left for a snapshot to find.
+        if kind == Kind::State && state == TcpState::Listen && !self.light {
+            return;
+        }
         let Some(socket) = self.identify(kind, record, tuple, out) else { return };
         let listener = self.by_inode.get(&record.argument).copied();
         let Some(tracked) = self.tracked.get_mut(&socket) else { return };
@@ -94,7 +99,6 @@ impl Sockets {
             (Kind::Bind, Some(process)) => {
                 Some(Change::Bind { process, asked: asked.unwrap_or(local), local, errno, options })
             }
-            (Kind::State, Some(_)) if state == TcpState::Listen && !self.light => None,
             (Kind::Listen | Kind::State, Some(process))
                 if kind == Kind::Listen || state == TcpState::Listen =>
             {

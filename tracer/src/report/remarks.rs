@@ -50,13 +50,18 @@ fn gaps(model: &Model) -> impl Iterator<Item = String> {
         (at_depth(Depth::Light), "--light sees no messages, failed binds or DNS, so it cannot name a taken port, a missing rank, a look-up or a descriptor limit".into()),
         (at_depth(Depth::Snapshots), "without eBPF, what lasts under a second is not seen; without root, nor are firewall rules or other users' processes".into()),
     ];
-    let losses: Vec<_> = model.lost_by_stage.iter().map(|(stage, count)| loss(*stage, *count)).collect();
-    losses.into_iter().chain(remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)))
+    let losses: Vec<_> =
+        model.lost_by_stage.iter().map(|(stage, count)| loss(*stage, *count)).collect();
+    losses
+        .into_iter()
+        .chain(remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)))
 }
 
 fn loss(stage: LossStage, count: u64) -> String {
     let fate = match stage {
-        LossStage::RingBuffer => "could not be recorded: the kernel's buffer was full. RANKSNOOP_RING_BYTES=67108864 gives it more room",
+        LossStage::RingBuffer => {
+            "could not be recorded: the kernel's buffer was full. RANKSNOOP_RING_BYTES=67108864 gives it more room"
+        }
         LossStage::FullMap => "could not be recorded: a table in the kernel was full",
         LossStage::UnreadableBuffer => "could not be recorded: a call's bytes could not be read",
         LossStage::SkippedProgram => "could not be recorded: the kernel skipped a hook",

@@ -156,6 +156,11 @@ pub fn diagnose(model: &Model) -> Vec<Finding> {
         if let Some(first) = first {
             first.consequences.extend(casualties(model, job, first));
         }
+        // Every fault rests on the job not having got over it, which a gap could hide.
+        if model[job].launches.iter().any(|launch| model[model[*launch].host].gaps) {
+            let own = |finding: &&mut Finding| finding.job == model[job].name && finding.is_fault();
+            findings.iter_mut().filter(own).for_each(|fault| fault.confidence = Confidence::Likely);
+        }
     }
     findings
 }

@@ -95,8 +95,12 @@ impl Recorder {
                 None
             }
         };
+        // Ahead of the events, so that no capture, however it is cut, has a gap without its count.
+        let kernel = self.kernel.iter_mut().filter(|_| !self.out.is_empty());
+        let losses: Vec<_> = kernel.flat_map(Kernel::new_losses).collect();
+        let losses = losses.into_iter().map(|body| Event { t: now(), body });
         let warnings = self.warnings.drain(..).map(Reply::Warning);
-        self.out.drain(..).map(Reply::Event).chain(warnings).chain(answer).collect()
+        losses.chain(self.out.drain(..)).map(Reply::Event).chain(warnings).chain(answer).collect()
     }
 
     fn launch(&mut self, pid: Pid, program: String) -> Result<LaunchId> {
@@ -189,7 +193,6 @@ impl Recorder {
             watched.examined.clear();
             watched.refresh(&self.names.given, wait, &mut self.out);
         }
-        let losses = self.kernel.iter_mut().flat_map(Kernel::new_losses);
-        self.out.extend(losses.chain([Body::Tick]).map(|body| Event { t, body }));
+        self.out.push(Event { t, body: Body::Tick });
     }
 }
