@@ -8,11 +8,11 @@ use aya_ebpf::programs::BtfTracePointContext;
 use ranksnoop_ebpf::{Call, Field, Kind};
 
 use crate::data::{self, EAGAIN};
-use crate::kernel::{Registers, copy_from_user};
+use crate::kernel::{Object, Registers, Struct, copy_from_user};
 use crate::maps::launch_of;
-use crate::sockets::{behind, in_scope, inode_of, is_tcp, report};
+use crate::sockets::{file_of, in_scope, inode_of, is_tcp, report, socket_of};
 use crate::tasks::{current_pid, introduce};
-use crate::{limits, lookups};
+use crate::{limits, lookups, settled};
 
 const EINPROGRESS: i32 = 115;
 
@@ -73,7 +73,7 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
 #[inline(always)]
 fn set_up(returned: &Returned, launch: u32) -> Option<()> {
     let mut sock =
-        behind(returned.argument::<0>()).filter(|sock| is_tcp(*sock) && in_scope(*sock, launch))?;
+        begun(returned.argument::<0>()).filter(|sock| is_tcp(*sock) && in_scope(*sock, launch))?;
     let mut argument = returned.argument::<1>();
     let kind = match returned.call {
         Call::Bind => Kind::Bind,
@@ -87,7 +87,7 @@ fn set_up(returned: &Returned, launch: u32) -> Option<()> {
         }
         _ if returned.result >= 0 => {
             argument = inode_of(sock);
-            sock = behind(returned.result as u64)?;
+            sock = begun(returned.result as u64)?;
             Kind::Accept
         }
         _ => Kind::Accept,
@@ -109,4 +109,12 @@ fn set_up(returned: &Returned, launch: u32) -> Option<()> {
         }
     });
     Some(())
+}
+
+/// The socket behind a descriptor, whose first bytes are yet to come.
+#[inline(always)]
+fn begun(descriptor: u64) -> Option<Object> {
+    let file = file_of(descriptor);
+    settled::remove(file);
+    socket_of(file)
 }

@@ -127,6 +127,8 @@ pub struct Config {
     pub pid_namespace: u32,
     /// Non-zero if what a job's process starts is part of the job.
     pub follow_forks: u32,
+    /// Non-zero if the kernel has `bpf_get_current_task_btf`, as it does from 5.11.
+    pub has_typed_task: u32,
     /// The [`Call`] of each system-call number.
     pub calls: [u8; CALL_NUMBERS],
 }

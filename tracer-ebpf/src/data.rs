@@ -8,10 +8,10 @@ use zerocopy::FromBytes;
 
 use crate::calls::Returned;
 use crate::kernel::{Object, copy_from_user, user};
-use crate::lookups;
 use crate::maps::{FLOWS, count, emit};
-use crate::sockets::{behind, is_tcp, report};
+use crate::sockets::{behind, file_of, is_tcp, report, socket_of};
 use crate::tasks::introduce;
+use crate::{lookups, settled};
 
 pub const EAGAIN: i32 = 11;
 const EINTR: i32 = 4;
@@ -42,23 +42,32 @@ struct Stream {
 }
 
 #[inline(always)]
+fn known_flow(sock: Object) -> Option<&'static mut Flow> {
+    // SAFETY: the map is preallocated, so the memory stays valid. Two threads in one direction of
+    // one stream can only make a count wrong, which the recorder reads as a gap.
+    FLOWS.get_ptr_mut(sock.0).map(|flow| unsafe { &mut *flow })
+}
+
+#[inline(always)]
 pub fn flow_of(sock: Object) -> Option<&'static mut Flow> {
-    let flow = FLOWS.get_ptr_mut(sock.0).or_else(|| {
+    let flow = known_flow(sock).or_else(|| {
         let _ = FLOWS.insert(sock.0, Flow::default(), aya_ebpf::bindings::BPF_NOEXIST.into());
-        FLOWS.get_ptr_mut(sock.0)
+        known_flow(sock)
     });
     if flow.is_none() {
         count(Loss::MapFull);
     }
-    // SAFETY: the map is preallocated, so the memory stays valid. Two threads in one direction of
-    // one stream can only make a count wrong, which the recorder reads as a gap.
-    flow.map(|flow| unsafe { &mut *flow })
+    flow
 }
 
 #[inline(always)]
 pub fn moved(returned: &Returned) -> Option<()> {
     let mut sending = returned.call as u8 <= Call::SendFile as u8;
-    let sock = match behind(returned.argument::<0>()) {
+    let file = file_of(returned.argument::<0>());
+    if returned.result > 0 && settled::contains(file, sending) {
+        return None;
+    }
+    let sock = match socket_of(file) {
         Some(sock) => sock,
         None if returned.call == Call::Splice => {
             sending = true;
@@ -67,11 +76,14 @@ pub fn moved(returned: &Returned) -> Option<()> {
         None => return None,
     };
     // Only a TCP socket has a flow, which spares the usual case three reads.
-    if FLOWS.get_ptr(sock.0).is_none() && !is_tcp(sock) {
-        lookups::moved(returned, sock, sending);
-        return None;
-    }
-    let flow = flow_of(sock)?;
+    let flow = match known_flow(sock) {
+        Some(flow) => flow,
+        None if is_tcp(sock) => flow_of(sock)?,
+        None => {
+            lookups::moved(returned, sock, sending);
+            return None;
+        }
+    };
     if returned.result <= 0 {
         match returned.errno() {
             EAGAIN => flow.spins += 1,
@@ -102,7 +114,14 @@ pub fn moved(returned: &Returned) -> Option<()> {
     let position = if sending { &mut flow.sent } else { &mut flow.received };
     let offset = *position;
     *position += total;
-    if (offset >= FIRST_BYTES as u64 && flow.followed == 0) || flags & MSG_TRUNC != 0 {
+    if offset >= FIRST_BYTES as u64 && flow.followed == 0 {
+        // The first descriptor of a `splice` may be a pipe's.
+        if returned.call != Call::Splice {
+            settled::insert(file, sending);
+        }
+        return None;
+    }
+    if flags & MSG_TRUNC != 0 {
         return None;
     }
     introduce(returned.pid);

@@ -65,7 +65,37 @@ pub fn offset(field: Field) -> u64 {
     setting(|config| &config.offsets[field as usize]).into()
 }
 
-/// The address of a kernel object. Reading through a bad one gives zeroes.
+/// A way to read a kernel struct. Reading through a bad address gives zeroes.
+pub trait Struct: Copy {
+    fn new(address: u64) -> Self;
+    fn address(self) -> u64;
+    fn copy_at<T: FromBytes>(self, offset: u64, place: &mut T);
+
+    #[inline(always)]
+    fn at<T: FromBytes>(self, offset: u64) -> T {
+        let mut value = T::new_zeroed();
+        self.copy_at(offset, &mut value);
+        value
+    }
+
+    #[inline(always)]
+    fn get<T: FromBytes>(self, field: Field) -> T {
+        self.at(offset(field))
+    }
+
+    /// Reads straight into `place`, which keeps large values off the 512-byte stack.
+    #[inline(always)]
+    fn copy<T: FromBytes>(self, field: Field, place: &mut T) {
+        self.copy_at(offset(field), place);
+    }
+
+    #[inline(always)]
+    fn follow(self, field: Field) -> Self {
+        Self::new(self.get(field))
+    }
+}
+
+/// Any address. Each read is a call of a helper.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Object(pub u64);
 
@@ -75,23 +105,17 @@ impl Object {
         // SAFETY: the helper takes no arguments and is valid in every tracing program.
         Self(unsafe { generated::bpf_get_current_task() })
     }
+}
 
+impl Struct for Object {
     #[inline(always)]
-    pub fn at<T: FromBytes>(self, offset: u64) -> T {
-        let mut value = T::new_zeroed();
-        self.copy_at(offset, &mut value);
-        value
+    fn new(address: u64) -> Self {
+        Self(address)
     }
 
     #[inline(always)]
-    pub fn get<T: FromBytes>(self, field: Field) -> T {
-        self.at(offset(field))
-    }
-
-    /// Reads straight into `place`, which keeps large values off the 512-byte stack.
-    #[inline(always)]
-    pub fn copy<T: FromBytes>(self, field: Field, place: &mut T) {
-        self.copy_at(offset(field), place);
+    fn address(self) -> u64 {
+        self.0
     }
 
     #[inline(always)]
@@ -106,10 +130,54 @@ impl Object {
             )
         };
     }
+}
+
+/// A pointer whose type the verifier knows. Each read is a plain load, within one member.
+#[derive(Clone, Copy)]
+pub struct Typed(u64);
+
+impl Typed {
+    /// The verifier passes over the call where the kernel lacks the helper.
+    #[inline(always)]
+    pub fn current_task() -> Option<Self> {
+        // SAFETY: the helper takes no arguments.
+        let task = || Self(unsafe { generated::bpf_get_current_task_btf() } as u64);
+        (setting(|config| &config.has_typed_task) != 0).then(task)
+    }
+
+    /// A hook's first argument, if it is a full socket of the protocol TCP.
+    #[inline(always)]
+    pub fn tcp_sock(context: &BtfTracePointContext) -> Option<Self> {
+        // SAFETY: the verifier checks that the argument is a socket.
+        let sock = unsafe { generated::bpf_skc_to_tcp_sock(context.arg::<u64>(0) as _) };
+        (!sock.is_null()).then_some(Self(sock as u64))
+    }
+}
+
+impl Struct for Typed {
+    #[inline(always)]
+    fn new(address: u64) -> Self {
+        Self(address)
+    }
 
     #[inline(always)]
-    pub fn follow(self, field: Field) -> Self {
-        Self(self.get(field))
+    fn address(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn copy_at<T: FromBytes>(self, offset: u64, place: &mut T) {
+        // The verifier allows no arithmetic on a pointer that may be null, and the volatile read
+        // keeps the compiler from doing any before the test.
+        *place = match self.0 {
+            0 => T::new_zeroed(),
+            // SAFETY: the verifier refuses the program unless the offset is a member's, and the
+            // kernel turns a fault into zeroes.
+            _ => unsafe {
+                let offset = (&raw const offset).read_volatile();
+                (self.0.wrapping_add(offset) as *const T).read_volatile()
+            },
+        };
     }
 }
 

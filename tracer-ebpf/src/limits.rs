@@ -5,7 +5,7 @@
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use ranksnoop_ebpf::{Field, Kind, LimitRecord};
 
-use crate::kernel::Object;
+use crate::kernel::{Object, Struct};
 use crate::maps::{INTRODUCED, emit, launch_of};
 use crate::tasks::{current_pid, introduce};
 

@@ -10,7 +10,7 @@ use ranksnoop_ebpf::{Call, DataRecord, FIRST_BYTES, Field, Kind};
 
 use crate::calls::Returned;
 use crate::data::{EAGAIN, MMSGHDR_LENGTH, MMSGHDR_SIZE, MSGHDR_IOV, WithBytes};
-use crate::kernel::{Object, copy_from_user, user};
+use crate::kernel::{Object, Struct, copy_from_user, user};
 use crate::maps::emit;
 use crate::tasks::{current_pid, introduce};
 

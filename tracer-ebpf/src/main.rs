@@ -9,6 +9,7 @@ mod kernel;
 mod limits;
 mod lookups;
 mod maps;
+mod settled;
 mod sockets;
 mod states;
 mod tasks;

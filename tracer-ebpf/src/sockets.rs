@@ -1,30 +1,47 @@
 //! Finds a TCP socket, decides whether it is in scope and describes it.
 
-use ranksnoop_ebpf::{Field, Kind, SocketRecord};
+use ranksnoop_ebpf::{Field, Kind, Loss, SocketRecord};
+use zerocopy::transmute;
 
-use crate::kernel::Object;
-use crate::maps::{FLOWS, NAMESPACES, emit};
+use crate::kernel::{Object, Struct, Typed};
+use crate::maps::{NAMESPACES, count, emit};
 
 pub const AF_INET: u16 = 2;
 const SOCK_STREAM: u16 = 1;
 const IPPROTO_TCP: u16 = 6;
 
 #[inline(always)]
-pub fn is_tcp(sock: Object) -> bool {
+pub fn is_tcp(sock: impl Struct) -> bool {
     sock.get::<u16>(Field::SockProtocol) == IPPROTO_TCP
         && sock.get::<u16>(Field::SockType) == SOCK_STREAM
         && matches!(sock.get::<u16>(Field::SockFamily), AF_INET | 10)
 }
 
+/// The file behind one of the calling process's descriptors, or null.
+#[inline(always)]
+pub fn file_of(descriptor: u64) -> Object {
+    #[inline(always)]
+    fn of_task(task: impl Struct, descriptor: u32) -> Object {
+        let table = task.follow(Field::TaskFiles).follow(Field::FilesTable);
+        if descriptor >= table.get(Field::TableSize) {
+            return Object(0);
+        }
+        Object(Object(table.get(Field::TableFiles)).at(u64::from(descriptor) * 8))
+    }
+    match Typed::current_task() {
+        Some(task) => of_task(task, descriptor as u32),
+        None => of_task(Object::current_task(), descriptor as u32),
+    }
+}
+
 /// The socket, of any kind, behind one of the calling process's descriptors.
 #[inline(always)]
 pub fn behind(descriptor: u64) -> Option<Object> {
-    let descriptor = descriptor as u32;
-    let table = Object::current_task().follow(Field::TaskFiles).follow(Field::FilesTable);
-    if descriptor >= table.get(Field::TableSize) {
-        return None;
-    }
-    let file = Object(table.follow(Field::TableFiles).at(u64::from(descriptor) * 8));
+    socket_of(file_of(descriptor))
+}
+
+#[inline(always)]
+pub fn socket_of(file: Object) -> Option<Object> {
     let socket = file.follow(Field::FilePrivate);
     // Only a socket's private data points back at its file from this offset.
     if socket.0 == 0 || socket.follow(Field::SocketFile) != file {
@@ -35,13 +52,15 @@ pub fn behind(descriptor: u64) -> Option<Object> {
 
 /// Whether the socket's network namespace is watched. It is from the job's first use of it.
 #[inline(always)]
-pub fn in_scope(sock: Object, launch: u32) -> bool {
+pub fn in_scope(sock: impl Struct, launch: u32) -> bool {
     let netns: u32 = sock.follow(Field::SockNet).get(Field::NetInode);
-    NAMESPACES.get_ptr(netns).is_some() || (launch != 0 && NAMESPACES.insert(netns, 1, 0).is_ok())
+    NAMESPACES.get_ptr(netns).is_some()
+        || launch != 0
+            && NAMESPACES.insert(netns, 1, 0).inspect_err(|_| count(Loss::MapFull)).is_ok()
 }
 
 #[inline(always)]
-pub fn inode_of(sock: Object) -> u64 {
+pub fn inode_of(sock: impl Struct) -> u64 {
     sock.follow(Field::SockSocket)
         .follow(Field::SocketFile)
         .follow(Field::FileInode)
@@ -50,7 +69,7 @@ pub fn inode_of(sock: Object) -> u64 {
 
 /// Reports the socket as it is now. `amend` adds what only the hook knows.
 #[inline(always)]
-pub fn report(kind: Kind, pid: u32, sock: Object, amend: impl FnOnce(&mut SocketRecord)) {
+pub fn report(kind: Kind, pid: u32, sock: impl Struct, amend: impl FnOnce(&mut SocketRecord)) {
     emit(kind, pid, |record: &mut SocketRecord, head| {
         record.head = head;
         describe(sock, record);
@@ -60,8 +79,8 @@ pub fn report(kind: Kind, pid: u32, sock: Object, amend: impl FnOnce(&mut Socket
 }
 
 #[inline(never)]
-fn describe(sock: Object, record: &mut SocketRecord) {
-    record.sock = sock.0;
+fn describe(sock: impl Struct, record: &mut SocketRecord) {
+    record.sock = sock.address();
     record.argument = 0;
     record.asked[0] = 0;
     record.asked[1] = 0;
@@ -70,11 +89,11 @@ fn describe(sock: Object, record: &mut SocketRecord) {
     sock.copy(Field::SockFamily, &mut record.family);
     let ipv4 = record.family == AF_INET;
     if ipv4 {
-        sock.copy(Field::SockLocal4, &mut record.local);
-        sock.copy(Field::SockRemote4, &mut record.remote);
+        record.local[..4].copy_from_slice(&sock.get::<u32>(Field::SockLocal4).to_ne_bytes());
+        record.remote[..4].copy_from_slice(&sock.get::<u32>(Field::SockRemote4).to_ne_bytes());
     } else {
-        sock.copy(Field::SockLocal6, &mut record.local);
-        sock.copy(Field::SockRemote6, &mut record.remote);
+        record.local = transmute!(sock.get::<[u32; 4]>(Field::SockLocal6));
+        record.remote = transmute!(sock.get::<[u32; 4]>(Field::SockRemote6));
     }
     // Not `skc_num`, which is zero again by the time a socket closes.
     sock.copy(Field::SockLocalPort, &mut record.local_port);
@@ -92,6 +111,5 @@ fn describe(sock: Object, record: &mut SocketRecord) {
     sock.copy(Field::TcpBytesAcked, &mut record.bytes_acked);
     sock.copy(Field::TcpBytesReceived, &mut record.bytes_received);
     record.old_state = record.state;
-    // SAFETY: the map is preallocated, so a value stays readable after its removal.
-    record.spins = unsafe { FLOWS.get(sock.0) }.map_or(0, |flow| flow.spins);
+    record.spins = 0;
 }

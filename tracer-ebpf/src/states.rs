@@ -13,7 +13,7 @@ use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::BtfTracePointContext;
 use ranksnoop_ebpf::{Field, Kind};
 
-use crate::kernel::Object;
+use crate::kernel::{Object, Struct, Typed};
 use crate::maps::{FLOWS, launch_of};
 use crate::sockets::{in_scope, is_tcp, report};
 use crate::tasks::{current_pid, introduce};
@@ -27,17 +27,15 @@ macro_rules! hooks {
     ($($slot:literal $tracepoint:literal: $first:ident, $spare:ident => $work:expr;)*) => {$(
         #[btf_tracepoint(function = $tracepoint)]
         pub fn $first(context: BtfTracePointContext) -> u32 {
-            let sock = first_argument(&context);
-            ($work)(&context, sock);
-            swap_handled($slot, sock.0);
+            ($work)(&context);
+            swap_handled($slot, context.arg(0));
             0
         }
 
         #[btf_tracepoint(function = $tracepoint)]
         pub fn $spare(context: BtfTracePointContext) -> u32 {
-            let sock = first_argument(&context);
-            if swap_handled($slot, 0) != sock.0 {
-                ($work)(&context, sock);
+            if swap_handled($slot, 0) != context.arg(0) {
+                ($work)(&context);
             }
             0
         }
@@ -46,9 +44,9 @@ macro_rules! hooks {
 
 hooks! {
     0 "inet_sock_set_state": inet_sock_set_state, spare_inet_sock_set_state => state_changes;
-    1 "tcp_send_reset": tcp_send_reset, spare_tcp_send_reset => |_, sock| report_reset(Kind::ResetSent, sock);
-    2 "tcp_receive_reset": tcp_receive_reset, spare_tcp_receive_reset => |_, sock| report_reset(Kind::ResetReceived, sock);
-    3 "tcp_destroy_sock": tcp_destroy_sock, spare_tcp_destroy_sock => |_, sock| report_end(sock);
+    1 "tcp_send_reset": tcp_send_reset, spare_tcp_send_reset => |context| report_reset(Kind::ResetSent, context);
+    2 "tcp_receive_reset": tcp_receive_reset, spare_tcp_receive_reset => |context| report_reset(Kind::ResetReceived, context);
+    3 "tcp_destroy_sock": tcp_destroy_sock, spare_tcp_destroy_sock => report_end;
 }
 
 /// The socket that each hook's first program has just dealt with on this CPU. An interrupt between
@@ -63,11 +61,13 @@ fn swap_handled(slot: u32, sock: u64) -> u64 {
 }
 
 #[inline(always)]
-fn state_changes(context: &BtfTracePointContext, sock: Object) {
+fn state_changes(context: &BtfTracePointContext) {
+    let Some(sock) = Typed::tcp_sock(context) else { return };
     let (old, new) = (context.arg::<u32>(1) as u8, context.arg::<u32>(2) as u8);
     // The changes that are always made by the socket's owner.
     let pid = if new == SYN_SENT || new == LISTEN { current_pid() } else { 0 };
-    if old == new || !is_tcp(sock) || !in_scope(sock, launch_of(pid)) {
+    let launch = if pid == 0 { 0 } else { launch_of(pid) };
+    if old == new || !is_tcp(sock) || !in_scope(sock, launch) {
         return;
     }
     if pid != 0 {
@@ -83,7 +83,8 @@ fn state_changes(context: &BtfTracePointContext, sock: Object) {
 }
 
 #[inline(always)]
-fn report_reset(kind: Kind, sock: Object) {
+fn report_reset(kind: Kind, context: &BtfTracePointContext) {
+    let sock = first_argument(context);
     // A reset may be sent for no socket, or for one that is only a stub.
     let stub = matches!(sock.get::<u8>(Field::SockState), 0 | TIME_WAIT | LISTEN | NEW_SYN_RECV);
     if !stub && in_scope(sock, 0) {
@@ -101,9 +102,14 @@ fn first_argument(context: &BtfTracePointContext) -> Object {
 
 /// The only sign that a socket which was merely bound has let go of its port.
 #[inline(always)]
-fn report_end(sock: Object) {
+fn report_end(context: &BtfTracePointContext) {
+    let Some(sock) = Typed::tcp_sock(context) else { return };
+    // SAFETY: the map is preallocated, so a value stays readable after its removal.
+    let spins = unsafe { FLOWS.get(sock.address()) }.map(|flow| flow.spins);
     if in_scope(sock, 0) {
-        report(Kind::Destroy, 0, sock, |_| {});
+        report(Kind::Destroy, 0, sock, |record| record.spins = spins.unwrap_or(0));
     }
-    let _ = FLOWS.remove(sock.0);
+    if spins.is_some() {
+        let _ = FLOWS.remove(sock.address());
+    }
 }

@@ -11,7 +11,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use aya_log_ebpf::debug;
 use ranksnoop_ebpf::{ExitRecord, Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
 
-use crate::kernel::{Object, offset, setting};
+use crate::kernel::{Object, Struct, offset, setting};
 use crate::maps::{INTRODUCED, JOB, count, emit, launch_of};
 
 /// How deep in nested pid namespaces the recorder may run.
@@ -59,6 +59,7 @@ pub fn introduce(pid: u32) {
     if INTRODUCED.get_ptr(pid).is_some() {
         return;
     }
+    let mut told = false;
     emit(Kind::Task, pid, |record: &mut TaskRecord, head| {
         let task = Object::current_task();
         let leader = task.follow(Field::TaskLeader);
@@ -71,10 +72,13 @@ pub fn introduce(pid: u32) {
             task.follow(Field::TaskNamespaces).follow(Field::NamespacesNet).get(Field::NetInode);
         leader.copy(Field::TaskComm, &mut record.name);
         copy_path(task.follow(Field::TaskMm).follow(Field::MmExe), record);
+        told = true;
         true
     });
     // Only after the record is out: another thread's socket record must not overtake it.
-    let _ = INTRODUCED.insert(pid, 1, 0);
+    if told {
+        let _ = INTRODUCED.insert(pid, 1, 0);
+    }
 }
 
 /// Walks from a file up to the root, across mounts. `bpf_d_path` is not open to tracepoints.

@@ -15,7 +15,7 @@ use zerocopy::FromZeros;
 
 use crate::calls::Returned;
 use crate::data::{EAGAIN, MSGHDR_IOV, WithBytes};
-use crate::kernel::{Object, Registers, copy_from_user, user};
+use crate::kernel::{Object, Registers, Struct, copy_from_user, user};
 use crate::maps::{count, emit, launch_of};
 use crate::sockets::{AF_INET, behind, inode_of};
 use crate::tasks::{current_pid, id_of, introduce};

@@ -4,6 +4,8 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow};
+use aya::programs::ProgramType;
+use aya::sys::{BpfHelper, is_helper_supported};
 use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
 use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, FIELDS};
 
@@ -63,6 +65,7 @@ pub fn config(btf: &[u8], pid_namespace: u32, hooks: Hooks) -> Result<Config> {
         upid_size: ids("upid").find_map(|id| types.size_of(id).ok()).context("no upid")? as u32,
         pid_namespace,
         follow_forks: (!matches!(hooks, Hooks::Calls { follow_forks: false, .. })).into(),
+        has_typed_task: has_typed_task().into(),
         calls: [Call::Other as u8; CALL_NUMBERS],
     };
     for (slot, (owner, path)) in config.offsets.iter_mut().zip(FIELDS) {
@@ -77,6 +80,12 @@ pub fn config(btf: &[u8], pid_namespace: u32, hooks: Hooks) -> Result<Config> {
         }
     }
     Ok(config)
+}
+
+/// Every kind of tracing program has the same helpers, and this kind loads without a target.
+fn has_typed_task() -> bool {
+    is_helper_supported(ProgramType::RawTracePoint, BpfHelper::BPF_FUNC_get_current_task_btf)
+        .unwrap_or(false)
 }
 
 struct InMemory<'a>(&'a [u8]);

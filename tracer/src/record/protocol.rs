@@ -76,6 +76,35 @@ pub enum Reply {
     Log(String),
     /// For the user: part of what was asked for could not be done.
     Warning(String),
-    Event(Event),
+    Event(#[serde(with = "unflattened")] Event),
     Line(Box<Line>),
+}
+
+/// Reading an event in a capture's flat form buffers its fields four times over. A socket's
+/// events, which are nearly all, travel as a tuple instead.
+mod unflattened {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use crate::capture::{Body, Change, Event, HostTime, SocketId};
+
+    #[derive(Serialize, Deserialize)]
+    enum Form<C, E> {
+        Socket(HostTime, SocketId, C),
+        Other(E),
+    }
+
+    pub fn serialize<S: Serializer>(event: &Event, serializer: S) -> Result<S::Ok, S::Error> {
+        match &event.body {
+            Body::Socket { socket, change } => Form::Socket(event.t, *socket, change),
+            _ => Form::Other(event),
+        }
+        .serialize(serializer)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Event, D::Error> {
+        Ok(match Form::<Change, Event>::deserialize(deserializer)? {
+            Form::Socket(t, socket, change) => Event { t, body: Body::Socket { socket, change } },
+            Form::Other(event) => event,
+        })
+    }
 }

@@ -3,8 +3,10 @@
 //! The job's sockets do at once. Everybody else's wait in a bounded history, and are released
 //! only when they touch the job. A process is released with its first socket.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+
+use foldhash::HashMap;
 
 use crate::capture::{
     Body, Change, Event, HostTime, Lookup, Netns, Pid, ProcessFacts, ProcessId, SocketId, TcpState,
@@ -110,6 +112,10 @@ impl Scope {
 
     fn admit_socket(&mut self, socket: SocketId, event: Event, out: &mut Vec<Event>) {
         let Body::Socket { change, .. } = &event.body else { return };
+        // Most events are these, and they make nothing else relevant.
+        if matches!(change, Change::State { .. }) && self.job_owner(socket).is_some() {
+            return out.push(event);
+        }
         let known = self.released.remove(&socket).or_else(|| self.held.remove(&socket));
         let opens = matches!(change, Change::Open { .. });
         let Some(mut trail) = known.or_else(|| opens.then(Trail::default)) else { return };
@@ -285,6 +291,14 @@ impl Scope {
         for interest in &trail.holds {
             if let Some(hold) = self.interests.get_mut(interest) {
                 (hold.sockets, hold.last) = (hold.sockets - 1, t);
+            }
+        }
+        // A connection has only two ends, so with both gone there is no other to wait for.
+        if let Some((send, receive)) = trail.sequence {
+            let ends = [Interest::Handshake(send, receive), Interest::Handshake(receive, send)];
+            if ends.iter().all(|end| self.interests.get(end).is_some_and(|hold| hold.sockets == 0))
+            {
+                ends.iter().for_each(|end| _ = self.interests.remove(end));
             }
         }
     }

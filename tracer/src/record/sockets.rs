@@ -2,9 +2,9 @@
 //!
 //! No kernel address and no payload gets past this file.
 
-use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
+use foldhash::{HashMap, HashSet};
 use ranksnoop_ebpf::{DataRecord, Kind, SocketRecord};
 use zerocopy::FromZeros;
 
