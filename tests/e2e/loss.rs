@@ -1,7 +1,8 @@
 //! Nothing is lost silently: each stage counts what it drops, and the diagnosis allows for it.
 
+use crate::ports::squatter;
 use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn};
-use crate::support::{Lab, Program, RANKSNOOP, nccl_library, wait_until};
+use crate::support::{Lab, Outcome, Program, RANKSNOOP, nccl_library, wait_until};
 
 fn with_tiny_buffer(program: Program) -> Program {
     program.env("RANKSNOOP_RING_BYTES", 4096)
@@ -144,10 +145,7 @@ fn a_buffer_that_cannot_be_read_is_counted() {
 fn the_size_limit_keeps_the_start_up_and_the_latest_events() {
     const LIMIT: u64 = 256 << 10;
     let lab = Lab::new(1);
-    let holder = lab.outsider(
-        0,
-        Program::python("s = socket.create_server(('', 7002)); print('ready'); time.sleep(3600)"),
-    );
+    let holder = lab.outsider(0, squatter(7002));
     let job = Program::python(&format!(
         "first = socket.create_server(('', 7000))\n{0}middle = socket.create_server(('', 7001))\n{0}socket.create_server(('', 7002))",
         churn(2500)
@@ -166,6 +164,24 @@ fn the_size_limit_keeps_the_start_up_and_the_latest_events() {
     let report = lab.report();
     report.names("port-in-use", &["node0"]).says(&[&format!("pid {}", holder.0.id())]);
     assert_eq!(report.json["partial"], false);
+}
+
+#[test]
+fn the_live_diagnosis_keeps_the_latest_events_and_the_file_keeps_all() {
+    let lab = Lab::new(1);
+    let _holder = lab.outsider(0, squatter(7000));
+    let code = [lab.gate("start"), churn(10_000), "socket.create_server(('', 7000))".into()];
+    let mut job = lab.spawn(0, Program::python(&code.concat()));
+    lab.wait_at("start");
+    let attach = lab.attachment(&["--pid", &job.pid().to_string()]);
+    let mut attach = lab.spawn(0, attach.env("RANKSNOOP_RING_BYTES", 64 << 20));
+    attach.wait_for("attached to 1 process");
+    lab.open("start");
+    job.fails();
+    let live = Outcome::printed_by(&mut attach);
+    live.names("port-in-use", &["node0"]).says(&["reads the whole capture"]);
+    assert!(live.json["lost_by_stage"]["live-diagnosis"].as_u64() > Some(0));
+    assert_eq!(lab.capture_text(0).matches(r#""change":"accept""#).count(), 10_000);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use crate::ports::squatter;
 use crate::support::steering::{COLLECTOR, RECORDER};
 use crate::support::{Lab, Program, RANKSNOOP, in_tests, torch};
 use crate::wrapper::{add_user, as_ada};
@@ -131,12 +132,8 @@ fn another_users_process_is_not_traced() {
 #[test]
 fn a_secret_in_a_store_value_the_environment_or_the_command_line_is_in_no_capture_or_report() {
     let lab = Lab::new(1);
-    let _holder = lab.outsider(
-        0,
-        Program::python("s = socket.create_server(('', 7000)); print('ready'); time.sleep(3600)")
-            .args(&["--password=hunter2"])
-            .env("RANK", "hunter2"),
-    );
+    let _holder =
+        lab.outsider(0, squatter(7000).args(&["--password=hunter2"]).env("RANK", "hunter2"));
     let script = lab.path("job.py");
     let code = "import os, socket, torch.distributed as dist\n\
         store = dist.TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']))\n\

@@ -7,6 +7,7 @@ use std::process::Stdio;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::ports::squatter;
 use crate::support::network::Background;
 use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn, descriptor_numbers};
 use crate::support::{Lab, PYTHON, Program, RANKSNOOP, in_tests, wait_until};
@@ -97,10 +98,9 @@ fn a_kill_while_the_wrapper_waits_for_its_report_keeps_the_jobs_status() {
 
 /// After `start` it makes traffic, and after `end` it fails to bind a port that an outsider holds.
 fn job_with_a_fault(lab: &Lab) -> (Background, Program) {
-    let squatter = "s = socket.create_server(('', 7000)); print('ready'); time.sleep(3600)";
     let steps = [lab.gate("start"), churn(500), lab.gate("end")].concat();
     let job = Program::python(&(steps + "socket.create_server(('', 7000))"));
-    (lab.outsider(0, Program::python(squatter)), job)
+    (lab.outsider(0, squatter(7000)), job)
 }
 
 #[test]

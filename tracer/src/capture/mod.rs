@@ -181,6 +181,8 @@ pub enum LossStage {
     SkippedProgram,
     /// The middle of the capture was dropped, to keep it within its size limit.
     SizeLimit,
+    /// The same for the copy in memory, from which a running job is diagnosed. No file has it.
+    LiveDiagnosis,
     #[serde(other)]
     Unknown,
 }

@@ -13,6 +13,8 @@ const MOST_EVENTS_OF_ONE: usize = 24;
 /// Positions and sizes are in the unit of the limit: bytes of a file, or events in memory.
 pub struct Thinning {
     limit: u64,
+    /// What the dropped events are counted under.
+    stage: LossStage,
     head: Option<u64>,
     head_processes: HashSet<ProcessId>,
     needed: BTreeMap<Subject, Vec<Event>>,
@@ -40,9 +42,10 @@ enum Subject {
 }
 
 impl Thinning {
-    pub fn new(limit: u64) -> Self {
+    pub fn new(limit: u64, stage: LossStage) -> Self {
         Self {
             limit,
+            stage,
             head: None,
             head_processes: HashSet::new(),
             needed: BTreeMap::new(),
@@ -122,10 +125,7 @@ impl Thinning {
         if self.next.is_none() && size >= self.limit / 4 * 3 {
             let mut bridge: Vec<_> = self.needed.values().flatten().cloned().collect();
             let count = self.seen.saturating_sub(bridge.len() as u64);
-            bridge.push(Event {
-                t: self.latest,
-                body: Body::Lost { stage: LossStage::SizeLimit, count },
-            });
+            bridge.push(Event { t: self.latest, body: Body::Lost { stage: self.stage, count } });
             self.next = Some(Cut { head, bridge, tail: size });
         }
         self.next.take_if(|cut| size >= self.limit.max(cut.tail + self.limit / 8))

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::thinning::Cut;
-use super::{Event, Header, Thinning};
+use super::{Event, Header, LossStage, Thinning};
 
 pub struct Writer {
     file: File,
@@ -28,7 +28,12 @@ impl Writer {
         let path = dir.join(format!("{}-{time}-{}.jsonl.zst", host.trim_matches('.'), header.id));
         let (mut file, first) = (File::create_new(&path)?, frame(&[header])?);
         file.write_all(&first).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
-        Ok(Self { file, path, size: first.len() as u64, thinning: Thinning::new(limit) })
+        Ok(Self {
+            file,
+            path,
+            size: first.len() as u64,
+            thinning: Thinning::new(limit, LossStage::SizeLimit),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -70,5 +75,5 @@ fn frame(values: &[impl Serialize]) -> io::Result<Vec<u8>> {
         serde_json::to_writer(&mut lines, value)?;
         lines.push(b'\n');
     }
-    zstd::bulk::compress(&lines, 3)
+    zstd::bulk::compress(&lines, 1)
 }

@@ -21,12 +21,28 @@ pub fn listen<T: DeserializeOwned>(
     stream: &UnixStream,
     mut deliver: impl FnMut(Option<T>) + Send + 'static,
 ) -> io::Result<()> {
-    let lines = BufReader::with_capacity(64 << 10, stream.try_clone()?).lines();
+    listen_in_batches(stream, move |batch| batch.into_iter().for_each(&mut deliver))
+}
+
+/// As [`listen`], with all that arrived together in one call, which wakes its receiver only once.
+pub fn listen_in_batches<T: DeserializeOwned>(
+    stream: &UnixStream,
+    mut deliver: impl FnMut(Vec<Option<T>>) + Send + 'static,
+) -> io::Result<()> {
+    let mut reader = BufReader::with_capacity(64 << 10, stream.try_clone()?);
     std::thread::Builder::new().spawn(move || {
-        lines
-            .map_while(|line| serde_json::from_str(&line.ok()?).ok())
-            .for_each(|one| deliver(Some(one)));
-        deliver(None);
+        let (mut line, mut batch) = (String::new(), Vec::new());
+        while reader.read_line(&mut line).is_ok()
+            && let Ok(message) = serde_json::from_str(&line)
+        {
+            line.clear();
+            batch.push(Some(message));
+            if memchr::memchr(b'\n', reader.buffer()).is_none() {
+                deliver(std::mem::take(&mut batch));
+            }
+        }
+        batch.push(None);
+        deliver(batch);
     })?;
     Ok(())
 }

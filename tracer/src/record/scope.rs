@@ -76,8 +76,8 @@ struct Member {
 
 #[derive(Default)]
 pub struct Scope {
-    held: BTreeMap<SocketId, Trail>,
-    released: HashMap<SocketId, Trail>,
+    held: BTreeMap<SocketId, Box<Trail>>,
+    released: HashMap<SocketId, Box<Trail>>,
     members: HashMap<ProcessId, Member>,
     interests: HashMap<Interest, Hold>,
     changed: bool,
@@ -118,7 +118,7 @@ impl Scope {
         }
         let known = self.released.remove(&socket).or_else(|| self.held.remove(&socket));
         let opens = matches!(change, Change::Open { .. });
-        let Some(mut trail) = known.or_else(|| opens.then(Trail::default)) else { return };
+        let Some(mut trail) = known.or_else(|| opens.then(Box::default)) else { return };
         trail.note(event.t, change);
         self.changed |= !matches!(change, Change::Sample { .. } | Change::Queue { .. });
         let (t, by_job) = (event.t, self.in_job(change.process()));
@@ -256,16 +256,23 @@ impl Scope {
         interests
     }
 
-    fn release(&mut self, socket: SocketId, mut trail: Trail, t: HostTime, out: &mut Vec<Event>) {
+    fn release(
+        &mut self,
+        socket: SocketId,
+        mut trail: Box<Trail>,
+        t: HostTime,
+        out: &mut Vec<Event>,
+    ) {
         trail.released = true;
         if let Some((listener, held)) = trail.listener.and_then(|id| self.held.remove_entry(&id)) {
             self.release(listener, held, t, out);
         }
         let mut interests = self.interests_of(&trail);
-        for event in std::mem::take(&mut trail.held) {
+        let netns = trail.netns;
+        for event in trail.held.drain(..) {
             if let Body::Socket { change, .. } = &event.body {
                 change.process().into_iter().for_each(|process| self.release_process(process, out));
-                if let (Change::Message { message, .. }, Some(netns)) = (change, trail.netns) {
+                if let (Change::Message { message, .. }, Some(netns)) = (change, netns) {
                     let ports = message.addresses().into_iter().map(|address| address.port());
                     interests.extend(ports.map(|port| Interest::Listener(netns, port)));
                 }

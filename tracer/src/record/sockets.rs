@@ -44,7 +44,7 @@ struct Tracked {
 
 #[derive(Default)]
 pub struct Sockets {
-    tracked: HashMap<SocketId, Tracked>,
+    tracked: HashMap<SocketId, Box<Tracked>>,
     by_address: HashMap<u64, SocketId>,
     by_inode: HashMap<u64, SocketId>,
     by_tuple: HashMap<Tuple, SocketId>,
@@ -207,7 +207,7 @@ impl Sockets {
     fn open(&mut self, t: HostTime, netns: Netns, inode: u64, out: &mut Vec<Event>) -> SocketId {
         self.count += 1;
         let socket = SocketId(self.count);
-        self.tracked.insert(socket, Tracked { inode, ..Tracked::default() });
+        self.tracked.insert(socket, Box::new(Tracked { inode, ..Tracked::default() }));
         if inode != 0 {
             self.by_inode.insert(inode, socket);
         }
@@ -239,10 +239,8 @@ impl Sockets {
         out: &mut Vec<Event>,
     ) -> bool {
         let Some(&socket) = self.by_address.get(&record.sock) else { return false };
-        let Some(Tracked { side: Some(own), conversation, .. }) = self.tracked.get_mut(&socket)
-        else {
-            return false;
-        };
+        let tracked = self.tracked.get_mut(&socket).map(Box::as_mut);
+        let Some(Tracked { side: Some(own), conversation, .. }) = tracked else { return false };
         let speaker = own.speaker(direction == Direction::Sent);
         let chunk = Chunk { offset: record.offset, length: record.length, bytes };
         for message in conversation.feed(speaker, chunk) {

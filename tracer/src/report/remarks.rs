@@ -66,6 +66,9 @@ fn loss(stage: LossStage, count: u64) -> String {
         LossStage::UnreadableBuffer => "could not be recorded: a call's bytes could not be read",
         LossStage::SkippedProgram => "could not be recorded: the kernel skipped a hook",
         LossStage::SizeLimit => "between the start-up and the end did not fit the size limit",
+        LossStage::LiveDiagnosis => {
+            "between the start-up and the end had no part in this diagnosis. `ranksnoop report` reads the whole capture"
+        }
         LossStage::Unknown => "could not be recorded",
     };
     format!("{} {fate}", words::count(count, "event"))

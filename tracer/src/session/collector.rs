@@ -5,18 +5,20 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::journal::{Journal, News};
-use super::remote::MOST_WAITING;
 use crate::capture::{Body, Event, LaunchId, Pid, Status};
 use crate::record::protocol::{Hooks, Reply, Request, Setup};
 use crate::record::{link, now};
 use crate::report::{Report, terminal, text};
+
+/// Batches not yet dealt with. Beyond this the recorder waits, and the kernel counts what it loses.
+const MOST_WAITING: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub enum ToCollector {
@@ -85,11 +87,15 @@ pub fn serve(
     let (deliver, inputs) = mpsc::sync_channel(MOST_WAITING);
     let (first, _) = listener.accept()?;
     let from_recorder = deliver.clone();
-    link::listen(&recorder, move |reply| drop(from_recorder.send(Input::Recorder(reply))))?;
-    let mut collector = match Collector::start(recorder, &inputs, &first, dir, max_bytes, verbose) {
-        Ok(collector) => collector,
-        Err(error) => return refuse(&first, &error),
-    };
+    link::listen_in_batches(&recorder, move |replies| {
+        drop(from_recorder.send(replies.into_iter().map(Input::Recorder).collect()))
+    })?;
+    let mut inputs = inputs.into_iter().flatten();
+    let mut collector =
+        match Collector::start(recorder, &mut inputs, &first, dir, max_bytes, verbose) {
+            Ok(collector) => collector,
+            Err(error) => return refuse(&first, &error),
+        };
     std::thread::spawn(move || {
         for (id, stream) in [first].into_iter().chain(listener.incoming().flatten()).enumerate() {
             // A wrapper that cannot be served sees its socket close, and says so itself.
@@ -110,13 +116,15 @@ fn refuse(wrapper: &UnixStream, error: &anyhow::Error) -> Result<()> {
     Ok(std::io::Read::read(&mut &*wrapper, &mut [0; 4096]).map(drop)?)
 }
 
-fn welcome(id: WrapperId, stream: UnixStream, deliver: &SyncSender<Input>) -> Result<()> {
+fn welcome(id: WrapperId, stream: UnixStream, deliver: &SyncSender<Vec<Input>>) -> Result<()> {
     if link::peer(&stream)?.uid() == nix::unistd::geteuid().as_raw() {
         // A stopped wrapper must not stop the recording of the others.
         stream.set_write_timeout(Some(Duration::from_secs(1)))?;
-        deliver.send(Input::Connected(id, stream.try_clone()?)).ok();
+        deliver.send(vec![Input::Connected(id, stream.try_clone()?)]).ok();
         let deliver = deliver.clone();
-        link::listen(&stream, move |message| drop(deliver.send(Input::Wrapper(id, message))))?;
+        link::listen(&stream, move |message| {
+            drop(deliver.send(vec![Input::Wrapper(id, message)]))
+        })?;
     }
     Ok(())
 }
@@ -124,7 +132,7 @@ fn welcome(id: WrapperId, stream: UnixStream, deliver: &SyncSender<Input>) -> Re
 impl Collector {
     fn start(
         recorder: UnixStream,
-        inputs: &Receiver<Input>,
+        inputs: &mut impl Iterator<Item = Input>,
         first: &UnixStream,
         dir: &Path,
         max_bytes: u64,
@@ -132,10 +140,10 @@ impl Collector {
     ) -> Result<Self> {
         link::send(&recorder, &[Request::Start(Setup::new(Hooks::Full, verbose))])?;
         let (header, host) = loop {
-            match inputs.recv() {
-                Ok(Input::Recorder(Some(Reply::Ready { header, host }))) => break (header, host),
-                Ok(Input::Recorder(Some(Reply::Refused(reason)))) => bail!(reason),
-                Ok(Input::Recorder(Some(Reply::Log(line)))) => {
+            match inputs.next() {
+                Some(Input::Recorder(Some(Reply::Ready { header, host }))) => break (header, host),
+                Some(Input::Recorder(Some(Reply::Refused(reason)))) => bail!(reason),
+                Some(Input::Recorder(Some(Reply::Log(line)))) => {
                     link::send(first, &[FromCollector::Say(terminal::debug(&line))])?;
                 }
                 _ => bail!("the recorder ended as it started. Run `ranksnoop -v doctor`"),

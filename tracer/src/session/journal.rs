@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::scribe::Scribe;
-use crate::capture::{Body, Capture, Change, Event, Header, LaunchId, Netns, SocketId, Thinning};
+use crate::capture::{
+    Body, Capture, Change, Event, Header, LaunchId, LossStage, Netns, SocketId, Thinning,
+};
 use crate::model::Model;
 use crate::report::{progress, terminal, text};
 use crate::rules::{self, Severity};
@@ -63,7 +65,7 @@ impl Journal {
             scribe: Some(scribe),
             unwritten: Vec::new(),
             failure: None,
-            thinning: Thinning::new(MOST_EVENTS_IN_MEMORY),
+            thinning: Thinning::new(MOST_EVENTS_IN_MEMORY, LossStage::LiveDiagnosis),
             readings: HashMap::new(),
             announced: HashSet::new(),
             last_change: Instant::now(),

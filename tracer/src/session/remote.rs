@@ -12,7 +12,7 @@ use crate::record::protocol::{Reply, Request, Setup};
 use crate::report::terminal;
 
 /// Replies not yet dealt with. Beyond this the recorder waits, and the kernel counts what it loses.
-pub const MOST_WAITING: usize = 8192;
+const MOST_WAITING: usize = 8192;
 const MOMENT: Duration = Duration::from_millis(50);
 
 pub struct Remote {
