@@ -170,7 +170,7 @@ fn the_size_limit_keeps_the_start_up_and_the_latest_events() {
 fn the_live_diagnosis_keeps_the_latest_events_and_the_file_keeps_all() {
     let lab = Lab::new(1);
     let _holder = lab.outsider(0, squatter(7000));
-    let code = [lab.gate("start"), churn(10_000), "socket.create_server(('', 7000))".into()];
+    let code = [lab.gate("start"), churn(12_000), "socket.create_server(('', 7000))".into()];
     let mut job = lab.spawn(0, Program::python(&code.concat()));
     lab.wait_at("start");
     let attach = lab.attachment(&["--pid", &job.pid().to_string()]);
@@ -181,7 +181,7 @@ fn the_live_diagnosis_keeps_the_latest_events_and_the_file_keeps_all() {
     let live = Outcome::printed_by(&mut attach);
     live.names("port-in-use", &["node0"]).says(&["reads the whole capture"]);
     assert!(live.json["lost_by_stage"]["live-diagnosis"].as_u64() > Some(0));
-    assert_eq!(lab.capture_text(0).matches(r#""change":"accept""#).count(), 10_000);
+    assert_eq!(lab.capture_text(0).matches(r#""change":"accept""#).count(), 12_000);
 }
 
 #[test]
