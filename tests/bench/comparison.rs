@@ -7,8 +7,14 @@ use crate::support::Lab;
 use crate::trial::{Tracer, Trial};
 use crate::workloads::Workload;
 
-/// strace's ratios are far from 1, and need fewer rounds than the others.
-const STRACE_EVERY: u32 = 4;
+/// The other tools are slow to measure, and get one round in this many.
+fn period(tracer: Tracer) -> u32 {
+    match tracer {
+        Tracer::Strace | Tracer::StraceSeccomp => 4,
+        Tracer::Bpftrace => 2,
+        _ => 1,
+    }
+}
 
 pub struct Comparison<'a> {
     pub lab: &'a Lab,
@@ -25,10 +31,7 @@ impl Comparison<'_> {
         let mut untraced = Vec::new();
         for round in 0..self.rounds {
             let mut order = [&[Tracer::Untraced], self.tracers].concat();
-            order.retain(|tracer| {
-                round % STRACE_EVERY == 0
-                    || !matches!(tracer, Tracer::Strace | Tracer::StraceSeccomp)
-            });
+            order.retain(|tracer| round % period(*tracer) == 0);
             fastrand::shuffle(&mut order);
             let times: Vec<_> =
                 order.into_iter().map(|tracer| (tracer, self.time(tracer))).collect();

@@ -14,7 +14,7 @@ use crate::workloads::Workload;
 
 const BATCHES: u32 = 100;
 /// strace would take minutes over some of them.
-const LONGEST: Duration = Duration::from_millis(700);
+const LONGEST: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Loop {

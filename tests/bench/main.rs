@@ -6,8 +6,6 @@
 #[allow(dead_code, unused_imports, reason = "only its reader is timed")]
 #[path = "../../tracer/src/capture/mod.rs"]
 mod capture;
-#[path = "../e2e/support/cluster.rs"]
-mod cluster;
 mod comparison;
 mod footprint;
 mod loops;
@@ -83,19 +81,19 @@ fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
     };
     let (usual, with_light) = (&Tracer::ALL[1..], &Tracer::ALL[..]);
     match row {
-        Row::Gloo => compare("One Gloo all-reduce", 16, usual, workloads::gloo(lab, 2)),
-        Row::Nccl => compare("NCCL's start-up", 24, usual, workloads::nccl(lab)),
+        Row::Gloo => compare("One Gloo all-reduce", 12, usual, workloads::gloo(lab, 2)),
+        Row::Nccl => compare("NCCL's start-up", 20, usual, workloads::nccl(lab)),
         Row::Messages => {
-            compare("A 64-byte send and receive", 24, with_light, Loop::Messages.workload(100_000))
+            compare("A 64-byte send and receive", 20, with_light, Loop::Messages.workload(100_000))
         }
         Row::Unrelated => {
-            compare("An unrelated call", 24, with_light, Loop::Unrelated.workload(2_000_000))
+            compare("An unrelated call", 20, with_light, Loop::Unrelated.workload(2_000_000))
         }
         Row::Connections => {
-            compare("Connect, accept, send, close", 16, usual, Loop::Connections.workload(20_000))
+            compare("Connect, accept, send, close", 12, usual, Loop::Connections.workload(20_000))
         }
         Row::Flood => footprint::flood(lab, rounds(3)),
-        Row::Launch => footprint::launch(lab, rounds(15)),
+        Row::Launch => footprint::launch(lab, rounds(9)),
         Row::Memory => footprint::memory(lab),
         Row::Report => reporting::print(lab, rounds(7)),
     }

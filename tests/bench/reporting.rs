@@ -3,8 +3,8 @@
 use std::fs;
 use std::time::Instant;
 
-use crate::cluster::Cluster;
 use crate::statistics::{Estimate, heading};
+use crate::support::cluster::Cluster;
 use crate::support::{Lab, Program, RANKSNOOP};
 
 const HOSTS: u32 = 1024;

@@ -34,7 +34,7 @@ mod slurm;
 mod speed;
 mod strangers;
 mod support;
-mod terminals;
 mod survival;
+mod terminals;
 mod trace;
 mod wrapper;

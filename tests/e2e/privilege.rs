@@ -153,7 +153,7 @@ fn a_secret_in_a_store_value_the_environment_or_the_command_line_is_in_no_captur
     let capture = lab.capture_text(0);
     assert!(capture.contains("/token") && capture.contains("192.168.77.1:3128"));
     assert!(!capture.contains("hunter2"));
-    for format in ["text", "json", "markdown"] {
+    for format in ["text", "json", "markdown", "html"] {
         let report = ["report", "--format", format, &lab.path("captures")];
         let output = Command::new(RANKSNOOP).args(report).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();

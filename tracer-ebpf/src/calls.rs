@@ -10,7 +10,7 @@ use ranksnoop_ebpf::{Call, Field, Kind};
 use crate::data::{self, EAGAIN};
 use crate::kernel::{Object, Registers, Struct, copy_from_user};
 use crate::maps::launch_of;
-use crate::sockets::{file_of, in_scope, inode_of, is_tcp, report, socket_of};
+use crate::sockets::{behind, file_of, in_scope, inode_of, is_tcp, report, socket_of};
 use crate::tasks::{current_pid, introduce};
 use crate::{limits, lookups, settled};
 
@@ -63,10 +63,20 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
     let returned = Returned { call, pid, result, registers };
     if moves_data {
         data::moved(&returned);
+    } else if call == Call::Accept && returned.errno() == EAGAIN {
+        spun(&returned, launch);
     } else {
         set_up(&returned, launch);
     }
     0
+}
+
+/// NCCL calls `accept` in a loop until its peer comes.
+#[inline(always)]
+fn spun(returned: &Returned, launch: u32) -> Option<()> {
+    let sock = (launch != 0).then(|| behind(returned.argument::<0>()))??;
+    data::flow_of(sock)?.spins += 1;
+    Some(())
 }
 
 /// `bind`, `listen`, `connect` and `accept`, by anyone in a watched namespace.
@@ -79,12 +89,6 @@ fn set_up(returned: &Returned, launch: u32) -> Option<()> {
         Call::Bind => Kind::Bind,
         Call::Listen => Kind::Listen,
         Call::Connect => Kind::Connect,
-        _ if returned.errno() == EAGAIN => {
-            if launch != 0 {
-                data::flow_of(sock)?.spins += 1;
-            }
-            return None;
-        }
         _ if returned.result >= 0 => {
             argument = inode_of(sock);
             sock = begun(returned.result as u64)?;

@@ -41,23 +41,21 @@ struct Stream {
     kind: Kind,
 }
 
-#[inline(always)]
-fn known_flow(sock: Object) -> Option<&'static mut Flow> {
-    // SAFETY: the map is preallocated, so the memory stays valid. Two threads in one direction of
-    // one stream can only make a count wrong, which the recorder reads as a gap.
-    FLOWS.get_ptr_mut(sock.0).map(|flow| unsafe { &mut *flow })
-}
-
+/// `None` for a socket that is not TCP's, or for which there is no room.
 #[inline(always)]
 pub fn flow_of(sock: Object) -> Option<&'static mut Flow> {
-    let flow = known_flow(sock).or_else(|| {
+    // Only a TCP socket has a flow, which spares the usual case three reads.
+    let mut flow = FLOWS.get_ptr_mut(sock.0);
+    if flow.is_none() && is_tcp(sock) {
         let _ = FLOWS.insert(sock.0, Flow::default(), aya_ebpf::bindings::BPF_NOEXIST.into());
-        known_flow(sock)
-    });
-    if flow.is_none() {
-        count(Loss::MapFull);
+        flow = FLOWS.get_ptr_mut(sock.0);
+        if flow.is_none() {
+            count(Loss::MapFull);
+        }
     }
-    flow
+    // SAFETY: the map is preallocated, so the memory stays valid. Two threads in one direction of
+    // one stream can only make a count wrong, which the recorder reads as a gap.
+    flow.map(|flow| unsafe { &mut *flow })
 }
 
 #[inline(always)]
@@ -75,14 +73,9 @@ pub fn moved(returned: &Returned) -> Option<()> {
         }
         None => return None,
     };
-    // Only a TCP socket has a flow, which spares the usual case three reads.
-    let flow = match known_flow(sock) {
-        Some(flow) => flow,
-        None if is_tcp(sock) => flow_of(sock)?,
-        None => {
-            lookups::moved(returned, sock, sending);
-            return None;
-        }
+    let Some(flow) = flow_of(sock) else {
+        lookups::moved(returned, sock, sending);
+        return None;
     };
     if returned.result <= 0 {
         match returned.errno() {

@@ -13,7 +13,7 @@ use crate::record::libraries::Occasion;
 use crate::wire::nccl;
 
 /// A flood of records must not keep requests and ticks waiting.
-const MOST_RECORDS_AT_ONCE: usize = 4096;
+const MOST_RECORDS_AT_ONCE: usize = 1024;
 
 impl Recorder {
     /// Handles a batch of records. Returns whether more are waiting.
