@@ -82,6 +82,7 @@ pub fn trace_sys_enter(context: BtfTracePointContext) -> u32 {
         introduce(pid);
         // SAFETY: the helper takes no arguments and is valid in every program.
         entered.time = unsafe { bpf_ktime_get_ns() };
+        #[allow(clippy::needless_borrows_for_generic_args, reason = "a copy would take stack")]
         if ENTERED.insert(bpf_get_current_pid_tgid() as u32, &entered, 0).is_err() {
             count(Loss::MapFull);
         }
