@@ -8,7 +8,7 @@ mod addresses;
 mod attach;
 mod audit;
 mod bad_input;
-#[cfg(feature = "full-tests")]
+
 mod bonds;
 mod clusters;
 mod command_line;
@@ -29,7 +29,7 @@ mod probe;
 mod relays;
 mod schema;
 mod sharing;
-#[cfg(feature = "full-tests")]
+
 mod slurm;
 mod speed;
 mod strangers;

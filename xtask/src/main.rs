@@ -55,7 +55,7 @@ enum Task {
     Lint,
     /// Install PyTorch, NCCL and guest kernels, then run the tests
     Test {
-        /// Add the slow suites: more kernels, more NCCL versions, bonds, Slurm and the accuracy table
+        /// Add the slow suites: more kernels, more NCCL versions, slow scenarios, Slurm and the accuracy table
         #[arg(long)]
         full: bool,
         /// Arguments for the test programs, such as a name to filter by

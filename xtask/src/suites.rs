@@ -37,6 +37,9 @@ const PACKAGES: &[&str] = &[
 
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
+/// The modules of tests/e2e that only `--full` runs. Every run tests stored captures of their faults.
+const SLOW: &[&str] = &["bonds", "limits", "paths", "slurm", "speed"];
+
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     install::debian(sh, &[PACKAGES, if full { MORE_PACKAGES } else { &[] }].concat())?;
     let wheels = NCCL.iter().chain(MORE_NCCL.iter().filter(|_| full));
@@ -60,10 +63,13 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         );
     }
     let runner = install::root_runner()?;
-    let features = full.then_some("--features=ranksnoop/full-tests");
+    let slow = SLOW
+        .iter()
+        .filter(|_| !full && arguments.is_empty())
+        .map(|suite| format!("--skip={suite}::"));
     Ok(cmd!(
         sh,
-        "cargo test --locked --no-fail-fast {features...} --config {runner} -- {arguments...}"
+        "cargo test --locked --no-fail-fast  --config {runner} -- {slow...} {arguments...}"
     )
     .run()?)
 }
@@ -77,12 +83,7 @@ pub fn scored(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
 
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    let everything = [
-        "--workspace",
-        "--all-targets",
-        "--features",
-        "ranksnoop-fuzz/targets,ranksnoop/full-tests",
-    ];
+    let everything = ["--workspace", "--all-targets", "--features", "ranksnoop-fuzz/targets"];
     cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
     let python =
