@@ -8,7 +8,6 @@ mod addresses;
 mod attach;
 mod audit;
 mod bad_input;
-
 mod bonds;
 mod clusters;
 mod command_line;
@@ -29,7 +28,6 @@ mod probe;
 mod relays;
 mod schema;
 mod sharing;
-
 mod slurm;
 mod speed;
 mod strangers;

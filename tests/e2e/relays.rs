@@ -238,9 +238,14 @@ fn a_sender_that_is_killed_is_not_the_relays_fault() {
     let mut server = lab.run(0, server());
     server.wait_for("ready");
     let killed = format!(
-        "s = socket.create_connection(('{MASTER}', 7000)); s.send(b'eight by'); os.kill(os.getpid(), 9)"
+        "s = socket.create_connection(('{MASTER}', 7000))\n\
+         while not os.path.exists(os.environ['TMPDIR'] + '/go'): time.sleep(0.02)\n\
+         s.send(b'eight by'); os.kill(os.getpid(), 9)"
     );
-    lab.run(1, Program::python(&killed)).fails();
+    let mut sender = lab.run(1, Program::python(&killed));
+    lab.wait_for_count(0, "TcpPassiveOpens", 1);
+    lab.open_gate();
+    sender.fails();
     server.stop();
     assert_eq!(lab.report().findings(), ["note[connection-intercepted]"]);
 }

@@ -1,5 +1,5 @@
 # In a guest: `bond MODE` joins two namespaces by two links of 12 Mbit/s, and `send FLOWS` records
-# that many of NCCL's data connections across them, which carry 16 MiB in all.
+# that many of NCCL's data connections across them, which carry at least 16 MiB in all.
 
 bond() {
     mkdir -p /run /var/run
@@ -26,7 +26,7 @@ bond() {
 send() {
     rm -rf captures
     : >received
-    blocks="bs=256k count=$((64 / $1))"
+    blocks="bs=256k count=$(($1 == 1 ? 64 : 16))"
     # Like a job's connections, each stays open until the end.
     cat >sender <<END
 printf '\154\235\113\374\362\271\112\126\003\0\0\0'; dd if=/dev/zero $blocks; exec sleep 900

@@ -96,6 +96,8 @@ def set_and_exit():
         client.wait(["result"])
     else:
         client.set("result", os.environ.get("TRAIN_SECRET", "42"))
+        # At exit the kernel would free PyTorch's memory first, which takes a while.
+        os.closerange(3, 256)
         os._exit(0)
 
 

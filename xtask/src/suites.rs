@@ -59,7 +59,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     if sh.var_os("RUST_TEST_THREADS").is_none() {
         sh.set_var(
             "RUST_TEST_THREADS",
-            (std::thread::available_parallelism()?.get() + 2).to_string(),
+            (std::thread::available_parallelism()?.get() + 1).to_string(),
         );
     }
     let runner = install::root_runner()?;
@@ -67,11 +67,8 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .iter()
         .filter(|_| !full && arguments.is_empty())
         .map(|suite| format!("--skip={suite}::"));
-    Ok(cmd!(
-        sh,
-        "cargo test --locked --no-fail-fast  --config {runner} -- {slow...} {arguments...}"
-    )
-    .run()?)
+    Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
+        .run()?)
 }
 
 /// As [`test`], and then prints how the scenarios were diagnosed.

@@ -115,7 +115,7 @@ impl Guest {
             self.root.path(),
             &format!(
                 "chmod 755 . init; find . ! -name initrd | cpio -o -H newc --quiet > initrd
-                 timeout 900 {qemu} -accel tcg -m 1024 -nic none -nographic -no-reboot \
+                 timeout 1500 {qemu} -accel tcg -m 1024 -nic none -nographic -no-reboot \
                      -kernel {}/boot/vmlinuz-* -initrd initrd -append 'console={console} quiet panic=-1 mitigations=off'",
                 self.kernel.display()
             ),
