@@ -289,12 +289,12 @@ fn two_releases_of_nccl_in_two_programs_of_one_script() {
 fn one_of_several_nccl_roots_does_not_miss_the_ranks_of_the_others() {
     let (lab, library) = (Lab::new(3), crate::support::nccl_library("2.32"));
     let mut ranks = lab.run_each(|rank| lab.nccl(&library, "job", rank, 4).env("ROOTS", 2));
-    for host in 0..3 {
+    for (host, rank) in ranks.iter().enumerate() {
         let has_checked_in = || {
             std::path::Path::new(&lab.path(&format!("job/id{host}"))).exists()
                 && lab.capture_text(host).contains("several_roots")
         };
-        crate::support::wait_until("it has checked in", has_checked_in, || ranks[host].output());
+        crate::support::wait_until("it has checked in", has_checked_in, || rank.output());
     }
     stop_all(&mut ranks);
     assert_eq!(lab.report_of(0).column("absent_ranks", "rank"), [""; 0]);
