@@ -54,6 +54,16 @@ fn case<'a>(model: &'a Model, flow: &'a Flow) -> Option<Case<'a>> {
     let members: Vec<_> = up.map(|(name, bytes)| (name, *bytes)).collect();
     let most = members.iter().map(|(_, bytes)| *bytes).max()?;
     let idle = members.iter().filter(|(_, bytes)| *bytes < most / IDLE_BELOW).count();
+    // These modes may move a peer every ten seconds, which evens out the totals and adds no speed.
+    let peers = || {
+        model
+            .flows
+            .iter()
+            .filter(|other| other.is_bulk() && model[other.socket].host == model[flow.socket].host)
+            .count()
+    };
+    let by_peer = ["balance-alb", "balance-tlb"].contains(&&*bond.mode);
+    let idle = if by_peer { idle.max(members.len().saturating_sub(peers())) } else { idle };
     (idle * 2 >= members.len() && is_saturated(model, flow)).then_some(Case {
         flow,
         interface,
@@ -104,7 +114,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     let (cause, change) = match &*bond.mode {
         "balance-alb" | "balance-tlb" => (
             format!(
-                "{} balances by peer, so traffic between two hosts stays on one member in at least one direction, whatever the hash policy",
+                "{} balances by peer, so traffic between two hosts is on one member at a time in at least one direction, whatever the hash policy",
                 bond.mode
             ),
             format!(
