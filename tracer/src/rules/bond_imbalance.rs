@@ -15,6 +15,7 @@ rule! {
     ///
     /// **How it is found.** The job saturates a path that leaves by a bond, while at least half of the
     /// members that are up carry almost nothing. active-backup is meant to do that, and is not reported.
+    /// Under balance-alb and balance-tlb, each member beyond the number of peers counts as idle.
     ///
     /// **Fix.** Add connections, and use a mode and a policy that tell connections apart by their ports.
     "bond-imbalance"
