@@ -56,7 +56,10 @@ fn diagnosis(report: &Outcome) -> Vec<Vec<String>> {
 
 #[test]
 fn redaction_keeps_every_stored_diagnosis_and_no_secret() {
-    for case in stored::cases() {
+        for stored in stored::cases() {
+        // Some runs are stored redacted, and an alias that stays itself would read as a leak.
+        let captures = stored::rewritten(&stored, |text| text.replace("/dir", "/acme"));
+        let case = captures.path().display().to_string();
         let mut hidden = BTreeSet::new();
         for line in stored::texts(&case).concat().lines() {
             secrets(&serde_json::from_str(line).unwrap(), "", &mut hidden);
@@ -69,7 +72,7 @@ fn redaction_keeps_every_stored_diagnosis_and_no_secret() {
             ranksnoop(&["report", &case, "--redact", "--save-captures", saved]);
         assert_eq!((status, &*complaint), (ranksnoop(&["report", &case]).0, ""));
         let (before, after) = (Outcome::of(&[case.clone().into()]), Outcome::of(&[saved.into()]));
-        assert_eq!(diagnosis(&before), diagnosis(&after), "{case}");
+        assert_eq!(diagnosis(&before), diagnosis(&after), "{stored}");
         let lines = |text: &str| text.lines().map(String::from).collect::<BTreeSet<_>>();
         assert_eq!(lines(&text), lines(&after.text));
 
@@ -78,7 +81,7 @@ fn redaction_keeps_every_stored_diagnosis_and_no_secret() {
         let names = format!("{:?}", stored::entries(saved));
         let shared = reports.concat() + &stored::texts(saved).concat() + &names;
         hidden.retain(|secret| shared.contains(secret));
-        assert_eq!(hidden, BTreeSet::new(), "{case}");
+        assert_eq!(hidden, BTreeSet::new(), "{stored}");
     }
 }
 
