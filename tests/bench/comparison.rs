@@ -10,7 +10,7 @@ use crate::workloads::Workload;
 /// The other tools are slow to measure, and get one round in this many.
 fn period(tracer: Tracer) -> u32 {
     match tracer {
-        Tracer::Strace | Tracer::StraceSeccomp => 4,
+        Tracer::Trace | Tracer::Strace | Tracer::StraceSeccomp => 4,
         Tracer::Bpftrace => 2,
         _ => 1,
     }

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 use ranksnoop_ebpf::Call;
 
-use crate::support::network::Background;
 use crate::support::steering::{RECORDER, descriptor_numbers};
-use crate::support::{Lab, Program, RANKSNOOP, Running, wait_until};
+use crate::support::{Background, Lab, Program, RANKSNOOP, Running, wait_until};
 use crate::workloads::Workload;
 
 #[allow(dead_code, reason = "only its table is needed")]
@@ -23,20 +22,28 @@ pub enum Tracer {
     Untraced,
     Light,
     Ranksnoop,
+    Trace,
     Bpftrace,
     Strace,
     StraceSeccomp,
 }
 
 impl Tracer {
-    pub const ALL: [Self; 5] =
-        [Self::Light, Self::Ranksnoop, Self::Bpftrace, Self::Strace, Self::StraceSeccomp];
+    pub const ALL: [Self; 6] = [
+        Self::Light,
+        Self::Ranksnoop,
+        Self::Trace,
+        Self::Bpftrace,
+        Self::Strace,
+        Self::StraceSeccomp,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Untraced => "untraced",
             Self::Light => "ranksnoop attach --light",
             Self::Ranksnoop => "ranksnoop run",
+            Self::Trace => "ranksnoop trace -f",
             Self::Bpftrace => "bpftrace",
             Self::Strace => "strace -f",
             Self::StraceSeccomp => "strace -f --seccomp-bpf",
@@ -60,6 +67,7 @@ impl Tracer {
             Self::Ranksnoop => {
                 program.under(&[RANKSNOOP, "run", "--dir", &lab.path("captures"), "--"])
             }
+            Self::Trace => program.under(&[RANKSNOOP, "trace", "-f", "-o", "/dev/null", "--"]),
             Self::Bpftrace => under_bpftrace(lab, program),
             Self::Strace => strace(&[]),
             Self::StraceSeccomp => strace(&["--seccomp-bpf"]),
@@ -148,7 +156,7 @@ impl<'a> Trial<'a> {
     /// The process that holds the tracer's BPF programs and maps.
     pub fn holder(&self) -> Option<Pid> {
         match self.tracer {
-            Tracer::Light | Tracer::Ranksnoop => Some(self.lab.helper(RECORDER)),
+            Tracer::Light | Tracer::Ranksnoop | Tracer::Trace => Some(self.lab.helper(RECORDER)),
             Tracer::Bpftrace => Some(Pid::from_raw(self.child.0.id() as i32)),
             _ => None,
         }

@@ -2,8 +2,11 @@
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::support::{Lab, MASTER, Outcome, PYTHON, Program, Running, in_tests, nccl_library};
-use crate::wrapper::{add_user, as_ada};
+use crate::support::user::{add_user, as_ada};
+use crate::support::{
+    Lab, MASTER, Outcome, PYTHON, Program, Running, in_tests, nccl_library, squatter, stop_all,
+    wait_until,
+};
 
 /// Starts a PyTorch rank on each host, untraced.
 fn untraced(lab: &Lab, steps: &[&str]) -> [Running; 2] {
@@ -69,7 +72,7 @@ fn a_rank_behind_a_firewall() {
     lab.forget_captures();
     let mut attached = [0, 1].map(|host| lab.spawn(host, to(&lab, &ranks[host])));
     lab.wait_for_finding("error[firewall-blocked]: ");
-    crate::support::stop_all(&mut attached);
+    stop_all(&mut attached);
     lab.report().names("firewall-blocked", &["node0"]).is("proven").says(&["chain `wall`"]);
 }
 
@@ -77,7 +80,7 @@ fn a_rank_behind_a_firewall() {
 fn a_rank_that_greeted_a_squatter_with_and_without_root() {
     let lab = Lab::new(1);
     add_user(&lab);
-    let squatter = lab.outsider(0, crate::ports::squatter(29500));
+    let squatter = lab.outsider(0, squatter(29500));
     let train = Program {
         variables: Program::train(1, 2, &[]).variables,
         ..Program::new(&["python", "train.py"])
@@ -136,7 +139,7 @@ fn a_hung_nccl_job_with_clean_sockets_by_its_namespace() {
         )
     });
     ranks.iter_mut().for_each(|rank| _ = rank.wait_for("hanging"));
-    let _bystander = lab.outsider(0, crate::ports::squatter(8080));
+    let _bystander = lab.outsider(0, squatter(8080));
     let mut attached = lab.spawn(0, lab.attachment(&["--netns", &lab[0].netns_path()]));
     attached.wait_for("attached to 1 process;");
     lab.wait_for_finding("TCP is not the cause");
@@ -164,7 +167,7 @@ fn a_start_up_that_goes_on_after_the_attachment_is_followed_to_its_end() {
 fn a_container_from_the_host_and_from_inside() {
     let lab = Lab::new(2);
     // node1 stands for the container's network, and node0 for its host.
-    let _squatter = lab.outsider(0, crate::ports::squatter(29500));
+    let _squatter = lab.outsider(0, squatter(29500));
     let container = lab.spawn(
         1,
         Program::train(1, 2, &[]).under(&["unshare", "--pid", "--kill-child", "--mount-proc"]),
@@ -204,7 +207,7 @@ fn what_cannot_be_attached_to_is_named() {
 #[test]
 fn a_process_that_is_exiting_is_left_out_and_the_rest_is_answered() {
     let lab = Lab::new(1);
-    let _squatter = lab.outsider(0, crate::ports::squatter(29500));
+    let _squatter = lab.outsider(0, squatter(29500));
     // Its main thread has gone and another lingers, so /proc lists it and has nothing to say of it.
     let exiting = "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[3600]).start(); ctypes.CDLL(None).pthread_exit(0)";
     let job = lab.spawn(
@@ -218,7 +221,7 @@ fn a_process_that_is_exiting_is_left_out_and_the_rest_is_answered() {
     );
     lab.wait_for_socket(0, "ESTAB +10 ");
     let has_zombie = || lab.sh(0, &format!("ps -o stat= --ppid {}", job.pid())).contains('Z');
-    crate::support::wait_until("its main thread has gone", has_zombie, String::new);
+    wait_until("its main thread has gone", has_zombie, String::new);
     until(&lab, 0, to(&lab, &job), "error[wrong-server]")
         .names("wrong-server", &["node0"])
         .says(&["is left out: it ended during the snapshot"]);

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use crate::support::network::Background;
-use crate::support::{Lab, MASTER, Outcome, Program, RANKSNOOP, in_tests, wait_until};
+use crate::support::{
+    Background, Lab, MASTER, Outcome, PYTHON, Program, RANKSNOOP, in_tests, wait_until,
+};
 
 const EARLY_DATA: [&str; 5] = [
     "send-close-small",
@@ -48,10 +49,8 @@ fn a_clean_host_passes_on_every_path_whatever_is_merely_present() {
     lab.sh(0, "nft 'add table ip web; add chain ip web out { type nat hook output priority 0; }; add rule ip web out tcp dport 80 redirect to :3128'");
     let _product =
         lab.outsider(0, Program::new(&[&lab.path("wapd"), "-c", "echo ready; kill -STOP $$"]));
-    let _program = lab.outsider(
-        0,
-        Program::new(&[crate::support::PYTHON, &in_tests("programs/load_socket_program.py")]),
-    );
+    let _program =
+        lab.outsider(0, Program::new(&[PYTHON, &in_tests("programs/load_socket_program.py")]));
     let program = command(&lab, &["--format", "json"]).env("LD_PRELOAD", "libm.so.6");
     let outcome = Outcome::printed_by(&mut lab.spawn(0, program));
     outcome.is_clean().says(&["lo 127.0.0.1", "lo ::1", "eth0 192.168.77.1", "eth0 fd00::1"]);

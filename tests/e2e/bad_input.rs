@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Outcome, RANKSNOOP, in_tests};
+use crate::support::{Outcome, RANKSNOOP, in_tests, stored};
 
 /// The kernel holds the command to these, so a busy machine changes nothing.
 const MOST_MEMORY_KIB: u32 = 128 << 10;
@@ -13,9 +13,7 @@ const TICK: &str = "{\"t\":1,\"event\":\"tick\"}\n";
 
 /// The text of a real capture, which shows `port-race`.
 fn stored() -> String {
-    let mut files = fs::read_dir(in_tests("captures/format-1/self-connect")).unwrap();
-    let file = fs::File::open(files.next().unwrap().unwrap().path()).unwrap();
-    String::from_utf8(zstd::decode_all(file).unwrap()).unwrap()
+    stored::texts(in_tests("captures/format-1/self-connect")).remove(0)
 }
 
 fn packed(text: &str) -> Vec<u8> {

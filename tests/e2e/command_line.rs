@@ -1,16 +1,7 @@
 //! The commands around the diagnosis: refusals, `doctor`, `demo`, `explain`, privacy, stored files.
 
-use std::process::Command;
-
-use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, in_tests};
-use crate::wrapper::{add_user, as_ada};
-
-/// Status, standard output and standard error of a command that traces nothing.
-pub fn ranksnoop(arguments: &[&str]) -> (i32, String, String) {
-    let output = Command::new(RANKSNOOP).args(arguments).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
-}
+use crate::support::user::{add_user, as_ada};
+use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, in_tests, ranksnoop, stored};
 
 /// `run` gives one line with the remedy and does not start the job, `doctor` says the same, and
 /// `--best-effort` starts the job all the same.
@@ -129,18 +120,11 @@ fn what_is_no_capture() {
 
 #[test]
 fn stored_captures_of_every_format_open_whole() {
-    for format in std::fs::read_dir(in_tests("captures")).unwrap() {
-        for case in std::fs::read_dir(format.as_ref().unwrap().path()).unwrap().map(Result::unwrap)
-        {
-            let report = Outcome::of(&[case.path()]);
-            assert_eq!(report.json["partial"], false);
-            let name = format!(
-                "{}-{}",
-                format.as_ref().unwrap().file_name().display(),
-                case.file_name().display()
-            );
-            insta::assert_snapshot!(name, format!("{}\n{:?}", report.text, report.protocols()));
-        }
+    for case in stored::cases() {
+        let report = Outcome::of(&[case.clone().into()]);
+        assert_eq!(report.json["partial"], false);
+        let name = case.rsplit_once("captures/").unwrap().1.replace('/', "-");
+        insta::assert_snapshot!(name, format!("{}\n{:?}", report.text, report.protocols()));
     }
 }
 

@@ -1,7 +1,8 @@
 //! Working jobs, with all the errors that a healthy start-up is full of, are `clean`.
 
 use crate::support::{
-    Lab, MASTER, Outcome, PYTHON, Program, RANKSNOOP, all_succeed, in_tests, nccl_libraries, torch,
+    Lab, MASTER, Outcome, PYTHON, Program, RANKSNOOP, all_succeed, in_tests, nccl_libraries,
+    nccl_library, torch,
 };
 
 #[track_caller]
@@ -194,7 +195,7 @@ fn nccl_ranks_wrapped_one_by_one_on_loopback_share_a_capture() {
 #[test]
 fn nccl_with_a_late_root() {
     // Earlier releases give up at the first refusal.
-    let (lab, library) = (Lab::new(2), crate::support::nccl_library("2.32"));
+    let (lab, library) = (Lab::new(2), nccl_library("2.32"));
     let rank = |rank| {
         lab.run(
             rank,
@@ -209,7 +210,7 @@ fn nccl_with_a_late_root() {
 
 #[test]
 fn two_recorders_on_one_host_do_not_double_its_sockets() {
-    let (lab, library) = (Lab::new(1), crate::support::nccl_library("2.32"));
+    let (lab, library) = (Lab::new(1), nccl_library("2.32"));
     all_succeed((0..2).map(|rank| {
         let program =
             lab.nccl(&library, "job", rank, 2).env("NCCL_COMM_ID", format!("{MASTER}:29400"));

@@ -2,10 +2,9 @@
 
 use std::path::Path;
 
-use crate::command_line::ranksnoop;
 use crate::support::browser::Browser;
 use crate::support::cluster::Cluster;
-use crate::support::{Lab, Outcome, Program, RANKSNOOP, in_tests, stored};
+use crate::support::{Lab, Outcome, Program, RANKSNOOP, in_tests, ranksnoop, stored};
 
 fn page_of(captures: impl AsRef<Path>) -> Browser {
     let page = tempfile::Builder::new().suffix(".html").tempfile().unwrap();

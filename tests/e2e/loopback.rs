@@ -1,6 +1,6 @@
 //! `loopback-advertised`.
 
-use crate::support::{Lab, MASTER, Program, nccl_libraries, nccl_library};
+use crate::support::{Lab, MASTER, Program, nccl_libraries, nccl_library, stop_all, wait_until};
 
 const CODE: &str = "loopback-advertised";
 
@@ -55,7 +55,7 @@ fn gloo_group_created_long_after_start_up_on_two_guilty_hosts() {
     for rank in &mut ranks {
         rank.wait_for("error[loopback-advertised]");
     }
-    ranks.iter_mut().for_each(|rank| rank.stop());
+    stop_all(&mut ranks);
     lab.report()
         .names(CODE, &["node0", "node1"])
         .is("proven")
@@ -112,7 +112,7 @@ fn nccl_rank_on_loopback_and_the_printed_fix_works() {
         let mut ranks = [lab.run(0, lab.nccl(&library, "job", 0, 2)), lab.run(1, guilty("job"))];
         ranks[0].wait_for("error[loopback-advertised]");
         ranks[1].wait_for_live(CODE);
-        ranks.iter_mut().for_each(|rank| rank.stop());
+        stop_all(&mut ranks);
         let report = lab.report();
         report
             .names(CODE, &["node1"])
@@ -150,7 +150,7 @@ fn nccl_comm_id_on_loopback() {
     let mut ranks = [0, 1].map(|rank| {
         lab.run(rank, lab.nccl(&library, "job", rank, 2).env("NCCL_COMM_ID", "127.0.0.1:29400"))
     });
-    crate::support::wait_until(
+    wait_until(
         "both have dialled",
         || {
             std::path::Path::new(&lab.path("job/id1")).exists()
@@ -158,7 +158,7 @@ fn nccl_comm_id_on_loopback() {
         },
         String::new,
     );
-    ranks.iter_mut().for_each(|rank| rank.stop());
+    stop_all(&mut ranks);
     lab.report().names(CODE, &["node0"]).says(&[&format!("NCCL_COMM_ID={MASTER}:29400")]);
 }
 

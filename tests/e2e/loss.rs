@@ -1,8 +1,7 @@
 //! Nothing is lost silently: each stage counts what it drops, and the diagnosis allows for it.
 
-use crate::ports::squatter;
 use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn};
-use crate::support::{Lab, Outcome, Program, RANKSNOOP, nccl_library, wait_until};
+use crate::support::{Lab, Outcome, Program, RANKSNOOP, nccl_library, squatter, wait_until};
 
 fn with_tiny_buffer(program: Program) -> Program {
     program.env("RANKSNOOP_RING_BYTES", 4096)

@@ -1,6 +1,8 @@
 //! `rank-missing`, `rank-mismatch`, `peer-died`, `no-listener` and `wrong-server`.
 
-use crate::support::{Lab, MASTER, Program, Running, all_succeed, nccl_libraries, stop_all};
+use crate::support::{
+    Lab, MASTER, Program, Running, all_succeed, nccl_libraries, nccl_library, squatter, stop_all,
+};
 
 fn start(
     lab: &Lab,
@@ -49,7 +51,7 @@ fn a_late_rank_is_a_note_that_clears() {
 
 #[test]
 fn a_missing_nccl_rank() {
-    let (lab, library) = (Lab::new(2), crate::support::nccl_library("2.21.5"));
+    let (lab, library) = (Lab::new(2), nccl_library("2.21.5"));
     let mut ranks =
         start(&lab, &[(0, 3), (2, 3)], |rank, size| lab.nccl(&library, "job", rank, size));
     ranks[0].wait_for("note[rank-missing]: rank 1 of 3");
@@ -84,11 +86,7 @@ fn nccl_ranks_that_contradict_each_other() {
             let lab = Lab::new(3);
             let mut ranks = vec![lab.run(0, lab.nccl(&library, "job", claims[0].0, claims[0].1))];
             // The root gives up at the first contradiction, so rank 0 must be in before it.
-            let checked_in = || {
-                std::path::Path::new(&lab.path("job/id0")).exists()
-                    && lab.capture_text(0).contains("nccl-check-in")
-            };
-            crate::support::wait_until("rank 0 has checked in", checked_in, String::new);
+            lab.wait_for_check_in(0, "nccl-check-in", 1);
             ranks.extend((1..claims.len()).map(|host| {
                 lab.run(host, lab.nccl(&library, "job", claims[host].0, claims[host].1))
             }));
@@ -226,8 +224,7 @@ fn the_store_of_an_earlier_job_answers() {
 
 #[test]
 fn two_releases_of_nccl() {
-    let (lab, libraries) =
-        (Lab::new(3), ["2.21.5", "2.21.5", "2.32.7"].map(crate::support::nccl_library));
+    let (lab, libraries) = (Lab::new(3), ["2.21.5", "2.21.5", "2.32.7"].map(nccl_library));
     let mut ranks = lab.run_each(|rank| lab.nccl(&libraries[rank], "job", rank, 3));
     lab.wait_for_finding("error[version-skew]");
     stop_all(&mut ranks);
@@ -239,7 +236,7 @@ fn two_releases_of_nccl() {
 #[test]
 fn two_faults_of_a_torch_job_are_two_findings() {
     let lab = Lab::new(2);
-    let _holder = lab.outsider(0, crate::ports::squatter(29500));
+    let _holder = lab.outsider(0, squatter(29500));
     lab[1].set_hosts_file("192.168.77.2 node1\n").unwrap();
     let mut ranks = lab.run_each(|rank| torch(rank, 2).env("MASTER_ADDR", "node0"));
     ranks[0].fails();
@@ -249,7 +246,7 @@ fn two_faults_of_a_torch_job_are_two_findings() {
 
 #[test]
 fn two_faults_of_an_nccl_job_are_two_findings() {
-    let (lab, library) = (Lab::new(3), crate::support::nccl_library("2.32"));
+    let (lab, library) = (Lab::new(3), nccl_library("2.32"));
     let _antivirus = lab.antivirus(2, "lose");
     let mut ranks = lab.run_each(|rank| {
         lab.nccl(&library, "job", rank, 3).env("NCCL_SOCKET_IFNAME", ["eth0", "lo", "eth0"][rank])
@@ -275,8 +272,8 @@ fn a_rank_that_times_out_waiting_for_a_hung_one_is_only_likely_the_cause() {
 #[test]
 fn two_releases_of_nccl_in_two_programs_of_one_script() {
     let lab = Lab::new(1);
-    let [first, second] = ["2.21.5", "2.32.7"]
-        .map(|version| lab.nccl(&crate::support::nccl_library(version), version, 0, 1));
+    let [first, second] =
+        ["2.21.5", "2.32.7"].map(|version| lab.nccl(&nccl_library(version), version, 0, 1));
     let real = &first.variables.iter().find(|(name, _)| name == "NCCL_DOUBLE_REAL").unwrap().1;
     let script =
         format!("NCCL_DOUBLE_REAL={real} {} && STAY=1 exec \"$@\"", first.arguments.join(" "));
@@ -287,15 +284,9 @@ fn two_releases_of_nccl_in_two_programs_of_one_script() {
 
 #[test]
 fn one_of_several_nccl_roots_does_not_miss_the_ranks_of_the_others() {
-    let (lab, library) = (Lab::new(3), crate::support::nccl_library("2.32"));
+    let (lab, library) = (Lab::new(3), nccl_library("2.32"));
     let mut ranks = lab.run_each(|rank| lab.nccl(&library, "job", rank, 4).env("ROOTS", 2));
-    for (host, rank) in ranks.iter().enumerate() {
-        let has_checked_in = || {
-            std::path::Path::new(&lab.path(&format!("job/id{host}"))).exists()
-                && lab.capture_text(host).contains("several_roots")
-        };
-        crate::support::wait_until("it has checked in", has_checked_in, || rank.output());
-    }
+    (0..3).for_each(|host| lab.wait_for_check_in(host, "several_roots", 1));
     stop_all(&mut ranks);
     assert_eq!(lab.report_of(0).column("absent_ranks", "rank"), [""; 0]);
 }

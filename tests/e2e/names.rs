@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use crate::support::network::Background;
-use crate::support::{Lab, MASTER, PYTHON, Program, all_succeed, in_tests, stop_all};
+use crate::support::{Background, Lab, MASTER, PYTHON, Program, all_succeed, in_tests, stop_all};
 
 const UNRESOLVED: &str = "name-unresolved";
 

@@ -1,6 +1,6 @@
 //! `mtu-black-hole` and `connection-cut`, and a hang that is neither.
 
-use crate::support::{Lab, Program, RANKSNOOP, Running, all_succeed, stop_all};
+use crate::support::{Lab, Program, RANKSNOOP, Running, all_succeed, squatter, stop_all};
 
 const BULK: &[&str] = &["init", "reduce", "bulk", "finish"];
 
@@ -52,7 +52,7 @@ fn send_tensor() -> Program {
 fn a_black_hole_with_no_retransmissions() {
     let lab = jumbo();
     lab.network.switch.sh(FIRST_HOP).unwrap();
-    let _receiver = lab.outsider(0, crate::ports::squatter(7000));
+    let _receiver = lab.outsider(0, squatter(7000));
     lab.run(1, send_tensor()).wait_for_live("mtu-black-hole").stop();
     lab.report()
         .names("mtu-black-hole", &["node1"])
@@ -133,7 +133,7 @@ fn a_hang_with_clean_sockets_is_not_tcps_doing() {
 #[test]
 fn a_receiver_that_does_not_read_is_no_black_hole() {
     let lab = jumbo();
-    let _receiver = lab.outsider(0, crate::ports::squatter(7000));
+    let _receiver = lab.outsider(0, squatter(7000));
     lab.spawn(
         1,
         send_tensor().under(&[

@@ -1,12 +1,8 @@
 //! `port-in-use`, `port-race` and `port-shared`.
 
-use crate::support::{Lab, MASTER, Program, nccl_libraries, nccl_library, wait_until};
-
-pub fn squatter(port: u16) -> Program {
-    Program::python(&format!(
-        "s = socket.create_server(('', {port})); print('ready'); time.sleep(3600)"
-    ))
-}
+use crate::support::{
+    Lab, MASTER, PYTHON, Program, nccl_libraries, nccl_library, squatter, wait_until,
+};
 
 /// Leaves the kernel only these ports to hand out.
 fn narrow(lab: &Lab, low: u16, high: u16) {
@@ -207,10 +203,8 @@ fn ports_that_are_shared_by_design() {
 fn a_helper_that_cannot_bind_is_not_the_jobs_fault() {
     let lab = Lab::new(1);
     let _holder = lab.outsider(0, squatter(6006));
-    let helper = format!(
-        "{} -c 'import socket; socket.create_server((\"\", 6006))'; exec \"$@\"",
-        crate::support::PYTHON
-    );
+    let helper =
+        format!("{} -c 'import socket; socket.create_server((\"\", 6006))'; exec \"$@\"", PYTHON);
     let mut job =
         lab.run(0, Program::train(0, 1, &["init", "hang"]).under(&["sh", "-c", &helper, "sh"]));
     job.wait_for("hanging").stop();

@@ -3,19 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use crate::ports::squatter;
 use crate::support::steering::{COLLECTOR, RECORDER};
-use crate::support::{Lab, Program, RANKSNOOP, in_tests, torch};
-use crate::wrapper::{add_user, as_ada};
-
-/// A lab where `ada` may run `granted` as root without a password.
-fn granting(granted: &str) -> Lab {
-    let lab = Lab::new(1);
-    add_user(&lab);
-    let program = lab.path("home/bin/ranksnoop");
-    lab.sh(0, &format!("echo 'ada ALL=(root) NOPASSWD: {program} {granted}' > /etc/sudoers"));
-    lab
-}
+use crate::support::user::{as_ada, granting};
+use crate::support::{Lab, Program, RANKSNOOP, in_tests, squatter, torch};
 
 /// The capabilities in the table of docs/privilege.md, as a mask.
 fn documented() -> u64 {

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use crate::support::user::{add_user, as_ada};
 use crate::support::{Lab, MASTER, Outcome, PYTHON, Program, RANKSNOOP, nccl_libraries, torch};
-use crate::wrapper::{add_user, as_ada};
 
 fn probe(lab: &Lab, options: &str) -> Program {
     let fixed = [

@@ -1,6 +1,8 @@
 //! `early-message-lost` and `connection-intercepted`.
 
-use crate::support::{Lab, MASTER, Program, nccl_libraries, nccl_library, wait_until};
+use crate::support::{
+    Lab, MASTER, Program, RANKSNOOP, nccl_libraries, nccl_library, stop_all, wait_until,
+};
 
 const CODE: &str = "early-message-lost";
 
@@ -70,7 +72,7 @@ fn nccl_check_in_lost_between_hosts_is_named_from_the_senders_host_alone() {
     let _scand = lab.antivirus(1, "lose");
     let mut ranks = [0, 1].map(|rank| lab.run(rank, lab.nccl(&library, "job", rank, 2)));
     ranks[1].wait_for_live(CODE);
-    ranks.iter_mut().for_each(|rank| rank.stop());
+    stop_all(&mut ranks);
     lab.report()
         .names(CODE, &["node1"])
         .is("proven")
@@ -294,10 +296,7 @@ fn a_forwarder_that_the_job_is_pointed_at_with_no_rule_at_all() {
 fn a_relay_that_the_same_command_started() {
     let lab = Lab::new(1);
     lab[0].redirect_to(15001).unwrap();
-    let both = format!(
-        "{} internal act relay lose | (read ready; exec \"$@\")",
-        crate::support::RANKSNOOP
-    );
+    let both = format!("{} internal act relay lose | (read ready; exec \"$@\")", RANKSNOOP);
     let mut job = lab
         .run(0, lab.nccl(&nccl_library("2.21.5"), "job", 0, 1).under(&["sh", "-c", &both, "sh"]));
     job.wait_for_live(CODE);

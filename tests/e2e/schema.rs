@@ -4,8 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::command_line::ranksnoop;
-use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, in_tests, stored};
+use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, in_tests, ranksnoop, stored};
 
 /// The published schema allows the fields of later releases. Here, each must be described.
 const VALIDATE: &str = "

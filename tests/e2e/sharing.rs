@@ -5,9 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use crate::command_line::ranksnoop;
 use crate::support::cluster::Cluster;
-use crate::support::{Outcome, stored};
+use crate::support::{Outcome, ranksnoop, stored};
 
 /// Names, paths, ids and addresses, found by other means than the redaction's own.
 fn secrets(value: &Value, field: &str, found: &mut BTreeSet<String>) {
@@ -56,12 +55,12 @@ fn diagnosis(report: &Outcome) -> Vec<Vec<String>> {
 
 #[test]
 fn redaction_keeps_every_stored_diagnosis_and_no_secret() {
-        for stored in stored::cases() {
+    for stored in stored::cases() {
         // Some runs are stored redacted, and an alias that stays itself would read as a leak.
-        let captures = stored::rewritten(&stored, |text| text.replace("/dir", "/acme"));
+        let captures = stored::edited(&stored, |text| text.replace("/dir", "/acme"));
         let case = captures.path().display().to_string();
         let mut hidden = BTreeSet::new();
-        for line in stored::texts(&case).concat().lines() {
+        for line in stored::texts(&stored).concat().replace("/dir", "/acme").lines() {
             secrets(&serde_json::from_str(line).unwrap(), "", &mut hidden);
         }
         assert!(hidden.len() > 4, "{hidden:?}");

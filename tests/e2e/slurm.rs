@@ -3,8 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::support::network::Background;
-use crate::support::{Lab, Outcome, Program, RANKSNOOP, Running, in_tests, wait_until};
+use crate::support::{Background, Lab, Outcome, Program, RANKSNOOP, Running, in_tests, wait_until};
 
 const NOBODY: u32 = 65534;
 

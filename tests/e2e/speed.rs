@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use crate::support::{Lab, MASTER, Outcome, Program, Running, nccl_library, wait_until};
+use crate::support::{
+    Lab, MASTER, Outcome, Program, Running, all_succeed, nccl_library, wait_until,
+};
 
 const LOOP: &[&str] = &["init", "bulk_until_gate", "finish"];
 
@@ -80,7 +82,7 @@ fn a_slow_receiver_is_the_limit() {
 fn repeating_an_interface_gives_gloo_more_connections_as_the_fix_for_a_bond_says() {
     let lab = Lab::new(2);
     let steps = ["init", "reduce", "reduce", "reduce", "finish"];
-    crate::support::all_succeed(lab.run_each(|rank| {
+    all_succeed(lab.run_each(|rank| {
         Program::train(rank, 2, &steps).env("GLOO_SOCKET_IFNAME", "eth0,eth0,eth0")
     }));
     let protocols = lab.report().is_clean().column("connections", "protocol");

@@ -1,7 +1,8 @@
 //! `stray-connection`.
 
-use crate::support::network::Background;
-use crate::support::{Lab, MASTER, Program, Running, all_succeed, nccl_library, stop_all};
+use crate::support::{
+    Background, Lab, MASTER, Program, Running, all_succeed, nccl_library, stop_all,
+};
 
 const CODE: &str = "stray-connection";
 
@@ -9,11 +10,7 @@ const CODE: &str = "stray-connection";
 fn scanned(lab: &Lab, version: &str, from: usize, deed: &str) -> (Background, [Running; 2]) {
     let rank = |rank| lab.run(rank, lab.nccl(&nccl_library(version), "job", rank, 2));
     let root = rank(0);
-    let checked_in = || {
-        std::path::Path::new(&lab.path("job/id0")).exists()
-            && lab.capture_text(0).matches("nccl-check-in").count() == 2
-    };
-    crate::support::wait_until("rank 0 has checked in", checked_in, || root.output());
+    lab.wait_for_check_in(0, "nccl-check-in", 2);
     let id = std::fs::read(lab.path("job/id0")).unwrap();
     let port = u16::from_be_bytes([id[10], id[11]]);
     let scanner = format!(

@@ -7,10 +7,8 @@ use std::process::Stdio;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::ports::squatter;
-use crate::support::network::Background;
 use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn, descriptor_numbers};
-use crate::support::{Lab, PYTHON, Program, RANKSNOOP, in_tests, wait_until};
+use crate::support::{Background, Lab, PYTHON, Program, RANKSNOOP, in_tests, squatter, wait_until};
 
 /// Kills a helper, and waits until no program or map of the recorder is left in the kernel.
 fn kill_and_find_nothing_left(lab: &Lab, victim: Pid) {

@@ -4,9 +4,8 @@ use std::process::Command;
 
 use nix::sys::stat::Mode;
 
-use crate::command_line::ranksnoop;
 use crate::support::terminal::Terminal;
-use crate::support::{Lab, Program, RANKSNOOP, in_tests, stored};
+use crate::support::{Lab, Program, RANKSNOOP, in_tests, ranksnoop, stored};
 
 const PROGRESS: &str = "ranksnoop: 2/4 ranks reached the store; waiting for 1, 3";
 

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Lab, Program, RANKSNOOP, nccl_library};
+use crate::support::{Lab, Program, RANKSNOOP, nccl_library, wait_until};
 
 const ON_ANY_FILE: [&str; 5] = ["read", "write", "readv", "writev", "close"];
 
@@ -103,7 +103,7 @@ fn strace_sees_the_same_calls_with_the_same_results_in_real_pytorch() {
 fn nccls_check_in_is_decoded_and_its_spins_are_counted() {
     let (lab, library) = (Lab::new(2), nccl_library("2.21.5"));
     let mut root = lab.spawn(0, traced(&lab, &[], lab.nccl(&library, "job", 0, 2)));
-    crate::support::wait_until(
+    wait_until(
         "it spins",
         || fs::read_to_string(lab.path("trace")).is_ok_and(|text| text.contains(" more")),
         || root.output(),
@@ -169,7 +169,7 @@ fn a_running_process_shows_the_call_that_it_is_stuck_in_and_one_that_is_gone_is_
         .spawn(0, Program::python("socket.create_server(('127.0.0.1', 7000)).accept()[0].recv(9)"));
     let waits =
         || fs::read_to_string(format!("/proc/{}/wchan", server.pid())).unwrap().contains("accept");
-    crate::support::wait_until("it waits", waits, String::new);
+    wait_until("it waits", waits, String::new);
     let mut trace = lab.spawn(
         0,
         Program::new(&[

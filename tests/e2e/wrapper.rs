@@ -3,41 +3,8 @@
 use nix::sys::signal::{Signal, kill, killpg};
 
 use crate::support::terminal::Terminal;
-use crate::support::{Lab, Program, RANKSNOOP, in_tests, torch, wait_until};
-
-/// Adds the user `ada` (uid 4242, password `open`) to a private copy of /etc on the first host.
-pub fn add_user(lab: &Lab) {
-    let (etc, home) = (lab.path("etc"), lab.path("home"));
-    lab.sh(
-        0,
-        &format!(
-            "cp -a /etc {etc}; mount --bind {etc} /etc; mount -t tmpfs run /run
-             echo 'ada:x:4242:4242::{home}:/bin/bash' >> /etc/passwd
-             printf 'ada:x:4242:\\ngpu:x:4243:ada\\n' >> /etc/group
-             echo 'ada:*:19000::::::' >> /etc/shadow; echo ada:open | chpasswd
-             printf 'Defaults env_reset, use_pty, lecture=never, !syslog, secure_path=/usr/bin:/bin\\nada ALL=(ALL) ALL\\n' > /etc/sudoers
-             mkdir -p {home}/bin; cp {RANKSNOOP} {home}/bin; cp {} {home}; chown ada: {home}",
-            in_tests("programs/train.py")
-        ),
-    );
-}
-
-pub fn as_ada(lab: &Lab, program: Program) -> Program {
-    let home = lab.path("home");
-    program
-        .under(&[
-            "/usr/bin/setpriv",
-            "--reuid=ada",
-            "--regid=ada",
-            "--init-groups",
-            "/usr/bin/env",
-            "-C",
-            &home,
-        ])
-        .env("HOME", &home)
-        .env("TMPDIR", &home)
-        .env("PATH", format!("{}:{home}/bin:/usr/bin:/bin", torch("")))
-}
+use crate::support::user::{add_user, as_ada, granting};
+use crate::support::{Lab, Program, RANKSNOOP, wait_until};
 
 fn adas_shell(lab: &Lab) -> Terminal {
     add_user(lab);
@@ -252,15 +219,7 @@ fn a_scheduler_that_signals_every_process_still_gets_the_report() {
 
 #[test]
 fn the_documented_sudoers_rule_is_enough_without_a_terminal() {
-    let lab = Lab::new(1);
-    add_user(&lab);
-    lab.sh(
-        0,
-        &format!(
-            "echo 'ada ALL=(root) NOPASSWD: {} internal elevate *' > /etc/sudoers",
-            lab.path("home/bin/ranksnoop")
-        ),
-    );
+    let lab = granting("internal elevate *");
     let job = Program::new(&["setsid", "-w", "ranksnoop", "run", "--", "id", "-un"]);
     let output = lab.spawn(0, as_ada(&lab, job)).succeeds();
     assert!(output.starts_with("ada\n") && output.contains("ranksnoop: capture:"), "{output}");

@@ -14,6 +14,7 @@ mod rules;
 mod session;
 mod team;
 mod trace;
+mod units;
 mod wire;
 
 use std::process::ExitCode;

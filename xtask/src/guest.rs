@@ -33,12 +33,8 @@ impl Flavour {
     }
 }
 
-/// The folder that the default x86-64 kernel of a Debian `suite` is unpacked in.
-pub fn kernel(sh: &Shell, suite: &str) -> Result<PathBuf> {
-    flavoured_kernel(sh, suite, Flavour::Amd64)
-}
-
-pub fn flavoured_kernel(sh: &Shell, suite: &str, flavour: Flavour) -> Result<PathBuf> {
+/// The folder that a Debian `suite`'s kernel is unpacked in.
+pub fn kernel(sh: &Shell, suite: &str, flavour: Flavour) -> Result<PathBuf> {
     let name = match flavour {
         Flavour::Amd64 => format!("kernel-{suite}"),
         _ => format!("kernel-{}-{suite}", flavour.name()),

@@ -6,8 +6,10 @@ mod cross;
 mod dist;
 mod ebpf;
 mod fuzz;
+mod gpu;
 mod guest;
 mod install;
+mod lint;
 #[path = "../../tracer-ebpf/source_hash.rs"]
 mod source_hash;
 mod suites;
@@ -82,8 +84,8 @@ fn main() -> Result<()> {
         Task::Dist => dist::build(&sh),
         Task::Ebpf { check } => ebpf::build(&sh, check),
         Task::Fuzz { target, seconds } => fuzz::run(&sh, target, seconds),
-        Task::Gpu => suites::gpu(&sh),
-        Task::Lint => suites::lint(&sh),
+        Task::Gpu => gpu::run(&sh),
+        Task::Lint => lint::run(&sh),
         Task::Test { full: true, arguments } => suites::scored(&sh, true, &arguments),
         Task::Test { full: false, arguments } => suites::test(&sh, false, &arguments),
         Task::Vm { architecture } => vm::run(&sh, architecture),

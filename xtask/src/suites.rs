@@ -1,11 +1,12 @@
-//! The test and lint commands.
+//! The test command.
 
 use std::env;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{accuracy, ebpf, guest, install};
+use crate::guest::Flavour;
+use crate::{accuracy, guest, install};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
 pub const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
@@ -46,7 +47,8 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     let nccl: Result<Vec<_>> =
         wheels.map(|(wheel, version)| install::nccl(sh, wheel, version)).collect();
     let suites = SUITES.iter().chain(MORE_SUITES.iter().filter(|_| full));
-    let kernels: Result<Vec<_>> = suites.map(|suite| guest::kernel(sh, suite)).collect();
+    let kernels: Result<Vec<_>> =
+        suites.map(|suite| guest::kernel(sh, suite, Flavour::Amd64)).collect();
     sh.set_var("RANKSNOOP_TEST_NCCL", env::join_paths(nccl?)?);
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
@@ -76,39 +78,4 @@ pub fn scored(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     let file = accuracy::begin(sh)?;
     let tested = test(sh, full, arguments);
     accuracy::conclude(&sh.read_file(file)?).and(tested)
-}
-
-pub fn lint(sh: &Shell) -> Result<()> {
-    cmd!(sh, "cargo fmt --all --check").run()?;
-    let everything = ["--workspace", "--all-targets", "--features", "ranksnoop-fuzz/targets"];
-    cmd!(sh, "cargo clippy --locked {everything...} -- -D warnings").run()?;
-    ebpf::cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
-    let python =
-        install::venv(sh, "ruff-0.17.8-mypy-2.5.0", &["ruff==0.17.8", "mypy==2.5.0"])?.join("bin");
-    cmd!(sh, "{python}/ruff check .").run()?;
-    cmd!(sh, "{python}/ruff format --check .").run()?;
-    Ok(cmd!(sh, "{python}/mypy --strict --ignore-missing-imports tracer/src/probe/gloo_rank.py")
-        .run()?)
-}
-
-/// Runs the nccl backend on this machine's GPUs, and fails unless every result is right.
-pub fn gpu(sh: &Shell) -> Result<()> {
-    cmd!(sh, "cargo build --locked --release").run()?;
-    let library = match sh.var_os("NCCL_LIB") {
-        Some(library) => library.into(),
-        None => install::nccl(sh, NCCL[1].0, NCCL[1].1)?,
-    };
-    let probe = "probe --backend nccl --dir target/gpu-captures -o target/gpu.json --format json"
-        .split(' ');
-    // The verdict is `inconclusive` where the machine cannot trace, so the results decide.
-    cmd!(sh, "target/release/ranksnoop {probe...} --nccl-lib {library}").ignore_status().run()?;
-    let report: serde_json::Value =
-        serde_json::from_str(&sh.read_file("target/gpu.json").context("the probe did not start")?)?;
-    sh.remove_path("target/gpu.json")?;
-    println!("{:#}\n{}: {}", report["probe"], report["verdict"], report["summary"]);
-    ensure!(
-        report["probe"]["completed"] == true && report["verdict"] != "faults",
-        "the GPU check failed"
-    );
-    Ok(())
 }

@@ -46,7 +46,7 @@ pub fn run(sh: &Shell, only: Option<Architecture>) -> Result<()> {
     }
     let kernels = KERNELS.iter().filter(|(_, flavour)| wanted(Architecture::of(*flavour)));
     let kernels: Result<Vec<_>> =
-        kernels.map(|(suite, flavour)| guest::flavoured_kernel(sh, suite, *flavour)).collect();
+        kernels.map(|(suite, flavour)| guest::kernel(sh, suite, *flavour)).collect();
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     Ok(cmd!(sh, "cargo test --locked --test e2e -- guests::each_kernel --nocapture").run()?)
 }

@@ -43,7 +43,7 @@ impl Lab {
     }
 
     pub fn open_gate(&self) {
-        std::fs::write(self.path("go"), "").unwrap();
+        self.open("go");
     }
 
     /// Waits until `ss -tan` on the host has a line that matches.
@@ -62,6 +62,15 @@ impl Lab {
             String::from_utf8(output.stdout).unwrap()
         };
         wait_until(finding, || report().contains(finding), report);
+    }
+
+    /// Waits until an NCCL rank of `job` on the host has started, and the host's capture shows `sign` this often.
+    pub fn wait_for_check_in(&self, host: usize, sign: &str, times: usize) {
+        let has_checked_in = || {
+            std::fs::exists(self.path(&format!("job/id{host}"))).unwrap()
+                && self.capture_text(host).matches(sign).count() >= times
+        };
+        wait_until("it has checked in", has_checked_in, String::new);
     }
 
     /// Waits until the host's kernel has counted this many of something that `nstat` lists.

@@ -23,20 +23,11 @@ pub fn texts(folder: impl AsRef<Path>) -> Vec<String> {
     entries(folder).into_iter().map(|file| String::from_utf8(unpack(file)).unwrap()).collect()
 }
 
-/// A folder with the captures in `folder`, under their own names, as `edit` changes them.
-pub fn rewritten(folder: &str, edit: impl Fn(String) -> String) -> tempfile::TempDir {
-    let dir = tempfile::tempdir().unwrap();
-    for (file, text) in entries(folder).into_iter().zip(texts(folder)) {
-        let packed = zstd::encode_all(edit(text).as_bytes(), 0).unwrap();
-        std::fs::write(dir.path().join(file.file_name().unwrap()), packed).unwrap();
-    }
-    dir
-}
-
-/// A folder with the captures of `case`, as `edit` changes them.
+/// A folder with the captures of `case`, a full path or one in tests/captures, as `edit` changes them.
 pub fn edited(case: &str, edit: impl Fn(String) -> String) -> tempfile::TempDir {
     let dir = tempfile::tempdir().unwrap();
-    for (index, text) in texts(in_tests(&format!("captures/{case}"))).into_iter().enumerate() {
+    for (index, text) in texts(Path::new(&in_tests("captures")).join(case)).into_iter().enumerate()
+    {
         std::fs::write(dir.path().join(format!("{index}.jsonl")), edit(text)).unwrap();
     }
     dir

@@ -10,8 +10,7 @@ use std::sync::{Arc, Mutex};
 use nix::fcntl::OFlag;
 use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 
-use super::network::Background;
-use super::wait_until;
+use super::{Background, wait_until};
 
 /// So many that nothing scrolls away.
 const ROWS: u16 = 500;

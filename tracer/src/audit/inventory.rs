@@ -98,7 +98,7 @@ pub fn product_of(process_name: &str) -> Option<String> {
 }
 
 fn products() -> Vec<Item> {
-    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    let processes = crate::record::proc::all();
     let running: BTreeMap<_, _> =
         processes.filter_map(|process| Some((process.stat().ok()?.comm, process.pid))).collect();
     let modules = fs::read_to_string("/proc/modules").unwrap_or_default();

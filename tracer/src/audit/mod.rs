@@ -1,9 +1,11 @@
 //! Tries the socket behaviours that training relies on, and lists what can sit in their path.
 
 pub mod baseline;
+mod blame;
 mod checks;
 mod inventory;
 mod results;
+mod sections;
 mod trial;
 
 use std::net::{IpAddr, TcpListener};
@@ -18,8 +20,7 @@ pub use self::results::Results;
 use self::trial::{Role, Tally};
 use crate::record::host;
 use crate::session::Observer;
-use crate::team::Seat;
-use crate::team::store::{Store, Table};
+use crate::team::{Seat, Store, Table};
 
 /// One check along one path.
 struct Trial {

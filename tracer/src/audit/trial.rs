@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Runtime;
 
 use super::checks::{Act, Check, Shape};
-use crate::team::store::Store;
+use crate::team::Store;
 
 /// For each act. It allows for one lost SYN, which costs a second.
 const DEADLINE: Duration = Duration::from_secs(3);

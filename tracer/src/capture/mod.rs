@@ -3,6 +3,7 @@
 //! docs/captures.md describes the format. Released captures must stay readable: give every new
 //! field a default, and never change what an existing one means.
 
+mod files;
 mod host;
 mod lookup;
 mod message;
@@ -15,11 +16,11 @@ mod writer;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::files::{Loaded, load, load_counting};
 pub use self::host::*;
 pub use self::lookup::*;
 pub use self::message::*;
 pub use self::process::*;
-pub use self::reader::{Loaded, load, load_counting};
 pub use self::socket::*;
 pub use self::thinning::Thinning;
 pub use self::traffic::*;

@@ -7,6 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{HostTime, LaunchId, Netns, Pid, ProcessId, Rank, SocketId};
 
+/// Each launcher's variables for the rank, the world size and the local rank. torchrun comes
+/// first and Slurm last, because each may run inside the next.
+pub const LAUNCHERS: [[&str; 3]; 4] = [
+    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
+    // Not SLURM_NTASKS, which a batch script has too although it is only one process.
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+];
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProcessFacts {
     pub process: ProcessId,
@@ -79,14 +89,16 @@ impl ProcessFacts {
     /// The host and port at which it was told to meet the others.
     pub fn meeting_place(&self) -> Option<(&str, u16)> {
         let flag = |name| self.flags.get(name).map(String::as_str);
+        let place =
+            |text, usual| host_and_port(text).map(|(host, port)| (host, port.unwrap_or(usual)));
         let by_flags = || match (flag("rdzv-endpoint"), flag("master-addr")) {
-            (Some(endpoint), _) => host_and_port(endpoint, 29400),
+            (Some(endpoint), _) => place(endpoint, 29400),
             (_, Some(host)) => Some((host, flag("master-port").unwrap_or("29500").parse().ok()?)),
             _ => None,
         };
         let master =
             || Some((self.variable("MASTER_ADDR")?, self.variable("MASTER_PORT")?.parse().ok()?));
-        by_flags().or_else(master).or_else(|| host_and_port(self.variable("NCCL_COMM_ID")?, 0))
+        by_flags().or_else(master).or_else(|| place(self.variable("NCCL_COMM_ID")?, 0))
     }
 
     pub fn is_torchrun(&self) -> bool {
@@ -96,14 +108,7 @@ impl ProcessFacts {
     /// Its rank and the world size, if any launcher's variables give them.
     pub fn launcher_rank(&self) -> Option<(Rank, Option<u32>)> {
         let number = |name| self.variable(name)?.parse().ok();
-        [
-            ("RANK", "WORLD_SIZE"),
-            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-            ("PMI_RANK", "PMI_SIZE"),
-            ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-        ]
-        .into_iter()
-        .find_map(|(rank, size)| Some((Rank(number(rank)?), number(size))))
+        LAUNCHERS.into_iter().find_map(|[rank, size, _]| Some((Rank(number(rank)?), number(size))))
     }
 }
 
@@ -111,11 +116,13 @@ pub fn is_torchrun(script: &str) -> bool {
     matches!(script, "torchrun" | "torch.distributed.run" | "torch.distributed.launch")
 }
 
-/// `host`, `host:port` or `[address]:port`.
-pub fn host_and_port(text: &str, default_port: u16) -> Option<(&str, u16)> {
+/// `host`, `host:port`, an IPv6 address or `[address]:port`. `None` if the port is no port.
+pub fn host_and_port(text: &str) -> Option<(&str, Option<u16>)> {
     let (host, port) = match text.rsplit_once(':') {
-        Some((host, port)) if !port.ends_with(']') => (host, port.parse().ok()?),
-        _ => (text, default_port),
+        Some((host, port)) if !host.contains(':') || host.ends_with(']') => {
+            (host, Some(port.parse().ok()?))
+        }
+        _ => (text, None),
     };
     Some((host.trim_matches(['[', ']']), port))
 }

@@ -1,11 +1,8 @@
-//! Opens captures. They come from strangers' bug reports, so nothing in them is trusted.
+//! Reads one capture. They come from strangers' bug reports, so nothing in them is trusted.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::fmt;
-use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -24,85 +21,7 @@ const WINDOW_LOG: u32 = 27;
 const NO_CAPTURE: &str = "it is not a ranksnoop capture. Give the .jsonl.zst files that \
                           `ranksnoop run` wrote, or their folder";
 
-/// The captures that opened, and a sentence about each file that did not open whole.
-#[derive(Default)]
-pub struct Loaded {
-    pub captures: Vec<Capture>,
-    pub problems: Vec<String>,
-}
-
-/// Opens files, and the files in folders. Fails only if there is no capture among them.
-pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
-    load_counting(paths, |_, _| {})
-}
-
-/// As [`load`], telling `count` the number of each file that it opens, and how many there are.
-pub fn load_counting(paths: &[PathBuf], count: impl Fn(usize, usize)) -> Result<Loaded> {
-    let mut loaded = Loaded::default();
-    let mut index_by_id = HashMap::new();
-    let mut files = Vec::new();
-    for path in paths {
-        match files_in(path) {
-            Ok(found) => files.extend(found),
-            Err(error) => {
-                loaded.problems.push(format!("cannot read {}: {error:#}", path.display()));
-            }
-        }
-    }
-    for (number, file) in (1..).zip(&files) {
-        count(number, files.len());
-        let (capture, damage) = match open(file) {
-            Ok(opened) => opened,
-            Err(error) => {
-                loaded.problems.push(format!("cannot read {}: {error:#}", file.display()));
-                continue;
-            }
-        };
-        let partly = |damage| format!("{} is read only in part: {damage}", file.display());
-        loaded.problems.extend(damage.map(partly));
-        let next = loaded.captures.len();
-        let index = *index_by_id.entry(capture.header.id.clone()).or_insert(next);
-        match loaded.captures.get_mut(index) {
-            None => loaded.captures.push(capture),
-            Some(copy) if copy.events.len() < capture.events.len() => *copy = capture,
-            Some(_) => {}
-        }
-    }
-    ensure!(!loaded.captures.is_empty(), loaded.problems.join("\n"));
-    Ok(loaded)
-}
-
-/// `path` itself, or the captures in the folder and in its subfolders, whatever their names.
-fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
-    if !fs::metadata(path)?.is_dir() {
-        return Ok(vec![path.into()]);
-    }
-    let (mut files, mut folders) = (Vec::new(), vec![path.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            let path = entry.path();
-            let named_like_one = entry.file_name().to_string_lossy().ends_with(".jsonl.zst");
-            if entry.file_type()?.is_dir() {
-                folders.push(path);
-            } else if path.is_file() && (named_like_one || starts_like_one(&path)) {
-                files.push(path);
-            }
-        }
-    }
-    ensure!(!files.is_empty(), "it holds no capture. Give the folder that `--dir` named");
-    files.sort();
-    Ok(files)
-}
-
-fn starts_like_one(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let read =
-        File::open(path).and_then(unpacked).and_then(|text| text.take(512).read_to_end(&mut start));
-    read.is_ok() && String::from_utf8_lossy(&start).contains("\"ranksnoop_capture\"")
-}
-
-fn unpacked<'a>(file: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
+pub fn unpacked<'a>(file: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
     let mut file = BufReader::new(file);
     Ok(if file.fill_buf()?.starts_with(&ZSTD_MAGIC) {
         let mut decoder = zstd::Decoder::with_buffer(file)?;
@@ -113,12 +32,8 @@ fn unpacked<'a>(file: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
     })
 }
 
-fn open(path: &Path) -> Result<(Capture, Option<String>)> {
-    read(File::open(path)?)
-}
-
 /// The capture, and what was wrong with the part that could not be read.
-fn read(file: impl Read) -> Result<(Capture, Option<String>)> {
+pub fn read(file: impl Read) -> Result<(Capture, Option<String>)> {
     let taken = &Cell::new(0);
     let text = unpacked(Counted { file, taken })?;
     let mut lines = Lines { text, line: Vec::new(), number: 0, taken, given: 0 };
@@ -305,7 +220,8 @@ mod tests {
     fn stored() -> String {
         let folder =
             concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/captures/format-1/self-connect");
-        let file = File::open(&files_in(folder.as_ref()).unwrap()[0]).unwrap();
+        let entry = std::fs::read_dir(folder).unwrap().next().unwrap().unwrap();
+        let file = std::fs::File::open(entry.path()).unwrap();
         String::from_utf8(zstd::decode_all(file).unwrap()).unwrap()
     }
 

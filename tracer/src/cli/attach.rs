@@ -21,7 +21,7 @@ pub struct Attach {
     #[command(flatten)]
     target: Target,
     /// Stop after this long, and not only at Ctrl-C
-    #[arg(long, value_name = "SECS", value_parser = super::seconds)]
+    #[arg(long, value_name = "SECS", value_parser = crate::units::seconds)]
     duration: Option<Duration>,
     /// Hook no system call, for leaving on. It sees no messages, failed binds or DNS
     #[arg(long)]

@@ -21,7 +21,7 @@ pub struct Audit {
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
     /// How long to wait for the other hosts
-    #[arg(long, value_name = "SECS", default_value = "60", value_parser = super::seconds)]
+    #[arg(long, value_name = "SECS", default_value = "60", value_parser = crate::units::seconds)]
     timeout: Duration,
     #[command(flatten)]
     folder: Folder,

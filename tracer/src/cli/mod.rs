@@ -15,7 +15,6 @@ mod schema;
 mod trace;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
@@ -89,41 +88,6 @@ fn pid(text: &str) -> Result<Pid, String> {
 }
 
 fn capture_size(text: &str) -> Result<u64, String> {
-    let size = crate::probe::sweep::bytes(text)?;
+    let size = crate::units::bytes(text)?;
     Some(size).filter(|size| *size >= 256 << 10).ok_or("give at least 256K, such as 20M".into())
-}
-
-/// Seconds, or a number with the unit `s`, `m` or `h`.
-pub fn seconds(text: &str) -> Result<Duration, String> {
-    let text = text.trim();
-    let in_unit = |(unit, size)| Some((text.strip_suffix(unit)?, size));
-    let (number, size) = [('s', 1.0), ('m', 60.0), ('h', 3600.0)]
-        .into_iter()
-        .find_map(in_unit)
-        .unwrap_or((text, 1.0));
-    let duration = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .and_then(|number| Duration::try_from_secs_f64(number * size).ok());
-    duration
-        .filter(|duration| !duration.is_zero())
-        .ok_or("give a time above zero, such as 90, 0.5 or 10m".into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_as_people_type_them() {
-        for (text, expected) in
-            [("90", 90.0), (" 0.5 ", 0.5), ("30s", 30.0), ("10m", 600.0), ("2 h", 7200.0)]
-        {
-            assert_eq!(seconds(text), Ok(Duration::from_secs_f64(expected)));
-        }
-        for text in ["", "0", "-1", "1,5", "nan", "inf", "5ms", "1e99"] {
-            assert!(seconds(text).is_err(), "{text}");
-        }
-    }
 }

@@ -30,7 +30,7 @@ pub struct Probe {
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
     /// The deadline of each phase
-    #[arg(long, value_name = "SECS", default_value = "60", value_parser = super::seconds)]
+    #[arg(long, value_name = "SECS", default_value = "60", value_parser = crate::units::seconds)]
     timeout: Duration,
     #[command(flatten)]
     folder: Folder,

@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -166,26 +166,5 @@ impl Host {
              add rule inet av out meta mark != 1 meta l4proto tcp redirect to :{port}'"
         ))
         .map(drop)
-    }
-}
-
-/// A child that is killed when this is dropped.
-pub struct Background(pub Child);
-
-impl Background {
-    /// Starts the command and waits for its first line of output.
-    pub fn when_ready(command: &mut Command) -> Result<Self> {
-        let mut child = Self(command.stdout(std::process::Stdio::piped()).spawn()?);
-        let output = child.0.stdout.as_mut().context("no pipe")?;
-        let length = io::BufRead::read_line(&mut io::BufReader::new(output), &mut String::new())?;
-        ensure!(length > 0, "{:?} ended before it was ready", command.get_program());
-        Ok(child)
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
     }
 }

@@ -1,15 +1,12 @@
 //! The demo's faults. Each is planted for real and recorded by `ranksnoop run`.
 
-use std::fs;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::actors::relay;
-use super::network::{Background, Host, Network};
+use super::stage::Stage;
 use crate::capture;
 use crate::report::Report;
 
@@ -101,8 +98,7 @@ impl Scene {
     /// The report once the fault has been announced and the job stopped.
     pub fn play(&self) -> Result<Report> {
         let interrupted = crate::session::signals::interruption()?;
-        let mut stage =
-            Stage { jobs: Vec::new(), bystanders: Vec::new(), network: Network::new(self.hosts)? };
+        let mut stage = Stage::new(self.hosts)?;
         (self.plant)(&mut stage)?;
         let started = Instant::now();
         while !stage.is_over()? && started.elapsed() < DEADLINE {
@@ -111,94 +107,5 @@ impl Scene {
         }
         stage.stop_jobs();
         Ok(Report::of(&capture::load(&[stage.captures()])?.captures))
-    }
-}
-
-struct Stage {
-    jobs: Vec<Background>,
-    bystanders: Vec<Background>,
-    network: Network,
-}
-
-impl Drop for Stage {
-    fn drop(&mut self) {
-        self.stop_jobs();
-    }
-}
-
-impl Stage {
-    fn captures(&self) -> PathBuf {
-        self.network.dir().join("captures")
-    }
-
-    fn log(&self) -> PathBuf {
-        self.network.dir().join("log")
-    }
-
-    /// This program under another name, so that findings read as they would in real life.
-    fn costume(&self, name: &str) -> Result<PathBuf> {
-        let path = self.network.dir().join(name);
-        let program = std::env::current_exe()?;
-        if !path.exists() && fs::hard_link(&program, &path).is_err() {
-            std::os::unix::fs::symlink(program, &path)?;
-        }
-        Ok(path)
-    }
-
-    fn host(&self, index: usize) -> &Host {
-        &self.network.hosts[index]
-    }
-
-    fn bystander(&mut self, host: usize, name: &str, role: &[&str]) -> Result<()> {
-        let mut command = self.host(host).command(self.costume(name)?);
-        self.bystanders.push(Background::when_ready(command.args(["internal", "act"]).args(role))?);
-        Ok(())
-    }
-
-    fn job(&mut self, host: usize, variables: &[(&str, &str)], role: &[&str]) -> Result<()> {
-        let mut command: Command = self.host(host).command(std::env::current_exe()?);
-        command
-            .env_clear()
-            .envs(variables.iter().copied())
-            .arg("run")
-            .arg("--dir")
-            .arg(self.captures());
-        command.arg("--").arg(self.costume("train")?).args(["internal", "act"]).args(role);
-        let log = fs::File::options().create(true).append(true).open(self.log())?;
-        self.jobs.push(Background(
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?,
-        ));
-        Ok(())
-    }
-
-    /// Whether every job has ended or has been told what is wrong with it.
-    fn is_over(&mut self) -> Result<bool> {
-        let log = fs::read_to_string(self.log())?;
-        for job in &mut self.jobs {
-            if job
-                .0
-                .try_wait()?
-                .is_some_and(|status| status.code() == Some(crate::failure::INTERNAL.into()))
-            {
-                bail!(
-                    "{}",
-                    log.lines().next().unwrap_or_default().trim_start_matches("ranksnoop: error: ")
-                );
-            }
-        }
-        let ended = self.jobs.iter_mut().filter_map(|job| job.0.try_wait().ok().flatten()).count();
-        Ok(ended == self.jobs.len() || log.contains("\n  fix:"))
-    }
-
-    fn stop_jobs(&mut self) {
-        for mut job in self.jobs.drain(..) {
-            if matches!(job.0.try_wait(), Ok(None)) {
-                let _ = nix::sys::signal::kill(
-                    nix::unistd::Pid::from_raw(job.0.id() as i32),
-                    nix::sys::signal::SIGTERM,
-                );
-                let _ = job.0.wait();
-            }
-        }
     }
 }

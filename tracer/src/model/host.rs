@@ -106,3 +106,10 @@ impl Host {
             .is_some_and(|range| range.contains(&port))
     }
 }
+
+pub fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}

@@ -28,7 +28,7 @@ use std::ops::{Index, IndexMut};
 pub use self::adverts::{Advert, Library};
 pub use self::clock::Moment;
 pub use self::gatherings::Gathering;
-pub use self::host::{Host, Place, PortUse};
+pub use self::host::{Host, Place, PortUse, is_link_local};
 pub use self::jobs::{Job, Launch};
 pub use self::lookups::Wait;
 pub use self::passages::{Passage, diverted};
@@ -139,9 +139,9 @@ impl Model {
         address: SocketAddr,
     ) -> impl Iterator<Item = &Socket> {
         let serves = move |socket: &&Socket| {
-            let ip = socket.local.ip();
+            let (own, ip) = (socket.local.ip(), address.ip());
             socket.listening.is_some()
-                && (ip == address.ip() || ip.is_unspecified() && self[host].has(address.ip()))
+                && (own == ip || socket.covers(own, ip) && self[host].has(ip))
         };
         self.on_port(host, address.port()).filter(serves)
     }
@@ -199,3 +199,6 @@ impl Model {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -59,6 +59,12 @@ pub fn find(model: &mut Model) {
 }
 
 impl Passage {
+    /// The address that its client asked for, or else the one at which it arrived.
+    pub fn address(&self, model: &Model) -> Option<std::net::SocketAddr> {
+        let asked = self.client.and_then(|client| model[client].target());
+        asked.or(self.server.map(|server| model[server].local))
+    }
+
     pub fn ends(&self) -> impl Iterator<Item = SocketRef> {
         self.client.into_iter().chain(self.server)
     }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Host, Model, Moment, SocketRef};
+use super::{Host, JobRef, Model, Moment, SocketRef};
 use crate::capture::{Interface, Traffic};
 
 /// Less than this is start-up and bookkeeping.
@@ -97,13 +97,14 @@ impl Model {
         self[self[flow.socket].host].interface(flow.totals.interface.as_ref()?)
     }
 
-    /// The bulk flows of collectives between different hosts.
-    pub fn training_flows(&self) -> impl Iterator<Item = &Flow> {
-        self.flows.iter().filter(|flow| {
+    /// The bulk flows of collectives between different hosts, each with its job.
+    pub fn training_flows(&self) -> impl Iterator<Item = (JobRef, &Flow)> {
+        self.flows.iter().filter_map(|flow| {
             let socket = &self[flow.socket];
-            flow.is_bulk()
+            let trains = flow.is_bulk()
                 && socket.protocol.is_training()
-                && !self[socket.host].has(flow.totals.to)
+                && !self[socket.host].has(flow.totals.to);
+            Some((self.job_of_socket(socket).filter(|_| trains)?, flow))
         })
     }
 }

@@ -1,38 +1,28 @@
-//! The bootstrap backend: NCCL's start-up exchange, byte for byte, then a ring all-reduce.
+//! The bootstrap backend: NCCL's start-up exchange, byte for byte, which connects a ring.
 //!
 //! It is an imitation, and every line that it prints says so. Given `--nccl-lib`, it checks in
 //! with that library's real root.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Runtime;
-use zerocopy::IntoBytes;
 
 use super::interface;
 use super::libnccl::LibNccl;
-use super::sweep::Step;
-use super::worker::{Communicator, News, Task, phase, tell};
+use super::ring::Ring;
+use super::worker::{News, Task, phase, tell};
 use crate::capture::Message;
 use crate::record::host;
-use crate::team::Seat;
-use crate::team::store::Store;
+use crate::team::{Seat, Store};
 use crate::wire::nccl::{self, Dialect};
 use crate::wire::{sockaddr, sockaddr_bytes};
 
 /// The release that is imitated when there is no real root: that of the antivirus report.
 const IMITATED: u32 = 22105;
 const LONGEST_FRAME: u32 = 4096;
-
-pub struct Ring {
-    runtime: Runtime,
-    seat: Seat,
-    next: TcpStream,
-    previous: TcpStream,
-}
 
 /// One rank's side of the network.
 #[derive(Clone, Copy)]
@@ -192,45 +182,4 @@ impl Endpoint {
         let (next, (previous, _)) = tokio::try_join!(self.call(next, &own), self.answer(&ring))?;
         Ok((next, previous))
     }
-}
-
-impl Communicator for Ring {
-    fn run(&mut self, step: &Step, input: &[f32], outputs: &mut [f32]) -> Result<Duration> {
-        let Self { runtime, seat, next, previous } = self;
-        runtime.block_on(async {
-            // A barrier, so that no rank's time includes another's checking.
-            all_reduce(seat, next, previous, &mut vec![0.0; seat.world_size as usize]).await?;
-            let started = Instant::now();
-            for output in outputs.chunks_mut(step.outputs) {
-                output.copy_from_slice(input);
-                all_reduce(seat, next, previous, output).await?;
-            }
-            Ok(started.elapsed())
-        })
-    }
-}
-
-/// Each chunk goes once round the ring being summed, and once more being copied.
-async fn all_reduce(
-    seat: &Seat,
-    next: &mut TcpStream,
-    previous: &mut TcpStream,
-    values: &mut [f32],
-) -> Result<()> {
-    let (rank, size, length) = (seat.rank as usize, seat.world_size as usize, values.len());
-    let chunk = |index: usize| index % size * length / size..(index % size + 1) * length / size;
-    for turn in 0..2 * (size - 1) {
-        let (outgoing, incoming) =
-            (chunk(rank + 2 * size - turn), chunk(rank + 2 * size - turn - 1));
-        let mut received = vec![0f32; incoming.len()];
-        tokio::try_join!(
-            next.write_all(values[outgoing].as_bytes()),
-            previous.read_exact(received.as_mut_bytes())
-        )
-        .context("the ring broke")?;
-        for (own, theirs) in values[incoming].iter_mut().zip(received) {
-            *own = if turn < size - 1 { *own + theirs } else { theirs };
-        }
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use crate::capture::Interface;
+use crate::rules::interface_advice::selects;
 
 /// Without `NCCL_SOCKET_IFNAME`, the first of these that matches anything wins.
 const DEFAULTS: [&str; 5] = ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"];
@@ -24,20 +25,11 @@ pub fn choose<'a>(
     let mut addresses: Vec<_> = all.filter(|(_, ip)| of_family(*ip)).collect();
     // The C library lists every IPv4 address before any IPv6 one.
     addresses.sort_by_key(|(_, ip)| ip.is_ipv6());
-    let first = |filter: &str| addresses.iter().find(|(name, _)| matches(filter, name)).copied();
+    let first = |filter: &str| addresses.iter().find(|(name, _)| selects(filter, name)).copied();
     match wanted.filter(|wanted| wanted.len() > 1) {
         Some(wanted) => first(wanted),
         None => DEFAULTS.into_iter().find_map(first),
     }
-}
-
-fn matches(filter: &str, name: &str) -> bool {
-    let list = filter.strip_prefix('^').unwrap_or(filter);
-    let listed = match list.strip_prefix('=') {
-        Some(names) => names.split(',').any(|exact| name == exact),
-        None => list.split(',').any(|prefix| name.starts_with(prefix)),
-    };
-    listed != filter.starts_with('^')
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ mod interface;
 mod libnccl;
 pub mod nccl;
 mod results;
+mod ring;
 mod supervisor;
 mod survey;
 pub mod sweep;

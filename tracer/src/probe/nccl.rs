@@ -11,7 +11,7 @@ use super::cuda::{self, Gpu};
 use super::libnccl::{ByValue, LibNccl};
 use super::sweep::{Collective, Step};
 use super::worker::{Communicator, News, Task, phase, tell};
-use crate::team::store::Store;
+use crate::team::Store;
 
 const FLOAT32: c_int = 7;
 const SUM: c_int = 0;

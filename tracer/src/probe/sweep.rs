@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Backend;
+use crate::units::bytes;
 
 /// Inputs repeat with this period. It is prime, so a misplaced chunk shows, and small, so sums
 /// are exact in f32.
@@ -30,18 +31,6 @@ pub struct Sweep {
     /// Timed runs at each size, after one to warm up
     #[arg(long, value_name = "N", default_value = "10", value_parser = clap::value_parser!(u64).range(1..))]
     iterations: u64,
-}
-
-pub fn bytes(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let text = text.trim_end_matches('B').trim_end_matches('I');
-    let unit = [('K', 10), ('M', 20), ('G', 30)]
-        .into_iter()
-        .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
-    let (number, shift) = unit.unwrap_or((text, 0));
-    let size = number.trim().parse::<u64>().ok().and_then(|number| number.checked_mul(1 << shift));
-    size.filter(|size| (1..=8 << 30).contains(size))
-        .ok_or("give a whole size from 1 to 8G, such as 512, 64K or 128M".into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -152,15 +141,6 @@ impl Step {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn sizes_as_people_type_them() {
-        assert_eq!(
-            ["8", "64k", "128M", "1 GiB", "2KB"].map(|text| bytes(text).unwrap()),
-            [8, 65536, 1 << 27, 1 << 30, 2048]
-        );
-        assert!(["", "0", "1.5M", "-1", "9G", "1,024"].iter().all(|text| bytes(text).is_err()));
-    }
 
     #[test]
     fn shapes_and_factors_are_those_of_nccl_tests() {

@@ -10,11 +10,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::ring::Ring;
 use super::sweep::Step;
-use super::{Backend, bootstrap, nccl};
+use super::{Backend, nccl};
 use crate::session::own_program;
-use crate::team::Seat;
-use crate::team::store::{Store, Table};
+use crate::team::{Seat, Store, Table};
 
 /// Starts each line of news. Libraries print to the same stream.
 pub const MARKER: &str = "@ranksnoop ";
@@ -112,7 +112,7 @@ impl Task {
         );
         let mut communicator: Box<dyn Communicator> = match self.backend {
             Backend::Nccl => Box::new(nccl::Nccl::join(&self, &mut store)?),
-            _ => Box::new(bootstrap::Ring::join(&self, &mut store)?),
+            _ => Box::new(Ring::join(&self, &mut store)?),
         };
         let own: Result<Vec<_>> =
             self.steps.iter().map(|step| self.measure(step, &mut *communicator)).collect();

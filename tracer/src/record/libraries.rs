@@ -3,7 +3,7 @@
 //! Libraries often lie on a network file system, so a thread of its own does the reading.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -66,11 +66,8 @@ impl Inspector {
 }
 
 pub fn mapped(pid: Pid) -> BTreeSet<String> {
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    String::from_utf8_lossy(&maps)
-        .lines()
-        .filter_map(|line| Some(line[line.find('/')?..].into()))
-        .collect()
+    let maps = super::proc::text(pid, "maps").unwrap_or_default();
+    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
 
 fn is_named(path: &str, start: &str) -> bool {

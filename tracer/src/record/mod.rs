@@ -4,8 +4,10 @@
 
 pub mod calls;
 pub mod capabilities;
+mod client;
 mod debug_log;
 pub mod firewall;
+mod holders;
 pub mod host;
 mod kernel;
 mod layout;
@@ -15,7 +17,9 @@ mod links;
 mod lookups;
 pub mod namespaces;
 mod netlink;
+mod parse;
 pub mod preflight;
+pub mod proc;
 mod processes;
 mod programs;
 pub mod protocol;

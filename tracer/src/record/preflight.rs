@@ -1,8 +1,6 @@
 //! What can be known about tracing without privilege, so that nobody types a password in vain.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 pub const BTF: &str = "/sys/kernel/btf/vmlinux";
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
@@ -36,12 +34,4 @@ pub fn btf() -> Result<()> {
         "this kernel does not describe its types: {BTF} is missing. Boot a kernel built with \
          CONFIG_DEBUG_INFO_BTF=y, as those of current distributions are; in a container, mount /sys"
     )))
-}
-
-/// Creates the folder for captures, and proves that a file can be made in it.
-pub fn folder(dir: &Path) -> Result<()> {
-    let written = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
-    written.map(drop).with_context(|| {
-        format!("cannot write captures to {}. Name a writable folder with --dir", dir.display())
-    })
 }

@@ -7,7 +7,7 @@ use nix::time::ClockId;
 use ranksnoop_ebpf::{HIDDEN_PID, TaskRecord};
 
 use super::namespaces::{self, Root};
-use super::{now, read_clock, settings};
+use super::{now, proc, read_clock, settings};
 use crate::capture::{
     Body, Event, HostTime, LaunchId, Libraries, Netns, Pid, ProcessFacts, ProcessId, Status,
 };
@@ -137,12 +137,7 @@ impl Processes {
 
 /// Adds what only /proc has. An outsider's environment is never read.
 fn complete(facts: &mut ProcessFacts) {
-    let read = |file| {
-        Some(
-            String::from_utf8_lossy(&fs::read(format!("/proc/{}/{file}", facts.pid)).ok()?)
-                .into_owned(),
-        )
-    };
+    let read = |file| proc::text(facts.pid, file);
     let environ = facts.launch.and_then(|_| read("environ"));
     // Both read as empty once the process is dying, and only an environment can really be empty.
     let Some(cmdline) = read("cmdline").filter(|cmdline| !cmdline.is_empty()) else { return };

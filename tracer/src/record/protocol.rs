@@ -80,6 +80,16 @@ pub enum Reply {
     Line(Box<Line>),
 }
 
+impl Reply {
+    pub fn launched(result: anyhow::Result<LaunchId>) -> Self {
+        Self::Launched(result.map_err(|error| format!("{error:#}")))
+    }
+
+    pub fn attached(result: anyhow::Result<usize>) -> Self {
+        Self::Attached(result.map_err(|error| format!("{error:#}")))
+    }
+}
+
 /// Reading an event in a capture's flat form buffers its fields four times over. A socket's
 /// events, which are nearly all, travel as a tuple instead.
 mod unflattened {

@@ -5,46 +5,18 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use procfs::process::{Process, Stat};
+use anyhow::Result;
+use procfs::process::Stat;
 
+use super::client::Client;
 use super::protocol::Selection;
-use super::{libraries, namespaces, settings};
+use super::{libraries, namespaces, proc, settings};
 use crate::capture::Pid;
 
 /// A process is looked at each time for this long, since it loads its libraries as it starts.
 const YOUNG: Duration = Duration::from_secs(30);
 /// And then this often, since a notebook or a Ray worker may begin to train at any time.
 const SECOND_LOOK: Duration = Duration::from_secs(15);
-
-/// Who the recorder works for.
-#[derive(Clone, Copy)]
-pub struct Client {
-    pub uid: u32,
-    pub pid: u32,
-}
-
-impl Client {
-    /// Only root may trace another user's process.
-    pub fn check(self, pid: Pid) -> Result<()> {
-        let status = Process::new(pid.0 as i32).and_then(|process| process.status()).ok();
-        let status = status.filter(|status| !status.state.starts_with('Z') || status.threads > 1);
-        let status = status.with_context(|| {
-            format!("there is no process {pid}: it has ended, or it is in another pid namespace. `attach --all` finds training processes by itself")
-        })?;
-        ensure!(
-            status.tgid as u32 == pid.0,
-            "{pid} is a thread. Give its process, {}",
-            status.tgid
-        );
-        // A setuid program is not its caller's to read.
-        ensure!(
-            self.uid == 0 || [status.ruid, status.euid, status.suid] == [self.uid; 3],
-            "pid {pid} is another user's. Run `sudo ranksnoop` for that"
-        );
-        Ok(())
-    }
-}
 
 pub struct Selector {
     selection: Selection,
@@ -80,8 +52,7 @@ impl Selector {
         let own = [std::process::id(), self.client.pid];
         let unknown =
             pids.into_iter().filter(|pid| !own.contains(pid) && due(*pid) && !followed(*pid));
-        let mut stats: Vec<_> =
-            unknown.filter_map(|pid| Process::new(pid as i32).ok()?.stat().ok()).collect();
+        let mut stats: Vec<_> = unknown.filter_map(|pid| proc::stat(Pid(pid))).collect();
         stats.sort_by_key(|stat| (stat.starttime, stat.pid));
 
         let mut in_cgroup = HashSet::new();
@@ -134,18 +105,15 @@ pub fn is_cgroup(path: &Path) -> bool {
 
 /// Whether a launcher gave it a rank, it is torchrun, or it has loaded PyTorch or NCCL.
 fn trains(pid: Pid, slurm_job: Option<&str>) -> bool {
-    let read = |file| {
-        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
-            .into_owned()
-    };
+    let read = |file| proc::text(pid, file).unwrap_or_default();
     let environ = read("environ");
-    let variable = |prefix| environ.split('\0').find_map(|entry| entry.strip_prefix(prefix));
-    if slurm_job.is_some() && variable("SLURM_JOB_ID=") != slurm_job {
+    let variable = |name| proc::variable(&environ, name);
+    if slurm_job.is_some() && variable("SLURM_JOB_ID") != slurm_job {
         return false;
     }
-    let ranked = variable("RANK=").and(variable("WORLD_SIZE=")).is_some();
+    let ranked = variable("RANK").and(variable("WORLD_SIZE")).is_some();
     ranked
-        || slurm_job.and(variable("SLURM_STEP_ID=")).is_some()
+        || slurm_job.and(variable("SLURM_STEP_ID")).is_some()
         || settings::script(&read("cmdline"))
             .is_some_and(|script| crate::capture::is_torchrun(&script))
         || libraries::mapped(pid)

@@ -8,10 +8,10 @@ use std::sync::mpsc::{self, Receiver};
 use anyhow::Result;
 
 use super::calls::CallTracer;
+use super::client::Client;
 use super::kernel::Kernel;
 use super::protocol::{Hooks, Reply, Request};
 use super::recorder::Recorder;
-use super::selection::Client;
 use super::{debug_log, host, link, now, preflight};
 use crate::capture::{Depth, FORMAT, Header};
 

@@ -94,10 +94,10 @@ pub struct Settings {
 /// From the contents of /proc/PID/environ, and the files that NCCL would read with it.
 pub fn from_environ(environ: &str, root: Option<&Root>) -> Settings {
     let environment: BTreeMap<_, _> = environ.split('\0').filter_map(allowed).collect();
-    let variable = |prefix| environ.split('\0').find_map(|entry| entry.strip_prefix(prefix));
+    let variable = |name| super::proc::variable(environ, name);
     // Older releases find the home folder in the user database, and newer ones in $HOME.
-    let homes = variable("HOME=").map(str::to_owned).into_iter().chain(root.and_then(Root::home));
-    let users_files: Vec<_> = match variable("NCCL_CONF_FILE=") {
+    let homes = variable("HOME").map(str::to_owned).into_iter().chain(root.and_then(Root::home));
+    let users_files: Vec<_> = match variable("NCCL_CONF_FILE") {
         Some(file) => vec![file.into()],
         None => homes.map(|home| format!("{}/.nccl.conf", home.trim_end_matches('/'))).collect(),
     };

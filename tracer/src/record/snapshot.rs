@@ -1,10 +1,7 @@
-//! The TCP sockets of a network namespace as they are now, and who holds them.
+//! The TCP sockets of a network namespace as they are now.
 
-use std::collections::{HashMap, HashSet};
-use std::ffi::CString;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::net::SocketAddr;
 
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{
@@ -12,14 +9,14 @@ use netlink_packet_sock_diag::inet::{
 };
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
-use procfs::process::FDTarget;
 use zerocopy::FromBytes;
 
 use super::namespaces::{self, View};
 use super::netlink;
-use super::sockets::tcp_state;
+use super::parse::tcp_state;
 use super::tcp_info::TcpInfo;
-use crate::capture::{Netns, Pid, TcpState};
+use crate::capture::{Pid, TcpState};
+use crate::wire::canonical;
 
 pub struct Entry {
     pub state: TcpState,
@@ -35,9 +32,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn new(state: TcpState, local: SocketAddr, remote: SocketAddr, inode: u64) -> Self {
-        let canonical =
-            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    pub fn new(state: TcpState, local: SocketAddr, remote: SocketAddr, inode: u64) -> Self {
         let remote = (remote.port() != 0).then(|| canonical(remote));
         Self {
             state,
@@ -124,75 +119,4 @@ fn entry(response: &InetResponse) -> Entry {
         }
     }
     entry
-}
-
-#[derive(Clone, Copy)]
-pub struct Holder {
-    pub pid: u32,
-    descriptor: i32,
-}
-
-/// The oldest holder of each socket, by inode, among the processes of one namespace. The others
-/// are mostly children that inherited it, as a data loader's workers do.
-pub fn holders(netns: Netns) -> HashMap<u64, Holder> {
-    let all = procfs::process::all_processes().into_iter().flatten().flatten();
-    let inside = all.filter(|process| namespaces::inode(process.pid, "net").ok() == Some(netns.0));
-    let mut by_age: Vec<_> =
-        inside.filter_map(|process| Some((process.stat().ok()?.starttime, process.pid))).collect();
-    by_age.sort_unstable();
-    let mut holders = HashMap::new();
-    for process in by_age.into_iter().filter_map(|(_, pid)| procfs::process::Process::new(pid).ok())
-    {
-        for file in process.fd().into_iter().flatten().flatten() {
-            if let FDTarget::Socket(inode) = file.target {
-                holders
-                    .entry(inode)
-                    .or_insert(Holder { pid: process.pid as u32, descriptor: file.fd });
-            }
-        }
-    }
-    holders
-}
-
-/// The sockets that are bound to `port` and nothing else, which no list shows before Linux 6.8.
-/// It borrows each unlisted TCP socket for one `getsockname`.
-pub fn merely_bound(port: u16, listed: &[Entry], holders: &HashMap<u64, Holder>) -> Vec<Entry> {
-    let listed: HashSet<_> = listed.iter().map(|entry| entry.inode).collect();
-    let unlisted =
-        holders.iter().filter(|(inode, holder)| !listed.contains(inode) && is_tcp(**holder));
-    unlisted
-        .filter_map(|(inode, holder)| {
-            let local = TcpListener::from(borrow(*holder)?).local_addr().ok()?;
-            (local.port() == port)
-                .then(|| Entry::new(TcpState::Closed, local, (local.ip(), 0).into(), *inode))
-        })
-        .collect()
-}
-
-fn is_tcp(Holder { pid, descriptor }: Holder) -> bool {
-    let Ok(path) = CString::new(format!("/proc/{pid}/fd/{descriptor}")) else { return false };
-    let mut name = [0u8; 32];
-    // SAFETY: both strings are terminated, and the length is that of `name`.
-    unsafe {
-        libc::getxattr(
-            path.as_ptr(),
-            c"system.sockprotoname".as_ptr(),
-            name.as_mut_ptr().cast(),
-            name.len(),
-        )
-    };
-    name.starts_with(b"TCP")
-}
-
-fn borrow(holder: Holder) -> Option<OwnedFd> {
-    let owned = |result: libc::c_long| {
-        // SAFETY: a result that is not negative is a new descriptor that nothing else owns.
-        (result >= 0).then(|| unsafe { OwnedFd::from_raw_fd(result as i32) })
-    };
-    // SAFETY: the call takes only integers.
-    let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, holder.pid, 0) })?;
-    // SAFETY: the call takes only integers.
-    owned(unsafe {
-        libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), holder.descriptor, 0)
-    })
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::syscalls;
+use super::{proc, syscalls};
 use crate::capture::{Pid, SocketId, Threads};
 
 pub struct Thread {
@@ -21,9 +21,7 @@ pub fn of(pid: Pid) -> Vec<Thread> {
 }
 
 fn thread(pid: Pid, stat: procfs::process::Stat) -> Thread {
-    let read = |file| {
-        fs::read_to_string(format!("/proc/{pid}/task/{}/{file}", stat.pid)).unwrap_or_default()
-    };
+    let read = |file| proc::text(pid, &format!("task/{}/{file}", stat.pid)).unwrap_or_default();
     // Reading this takes the right to ptrace, which Yama keeps from an ordinary user.
     let call = read("syscall");
     let mut words = call.split_whitespace();

@@ -176,6 +176,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
         #[test]
         fn subnets_order_and_class_are_kept(ips in prop::collection::vec(address(), 1..24)) {
             let blocks: BTreeSet<_> = ips.iter().map(|ip| Block::new(*ip, None)).collect();

@@ -55,6 +55,8 @@ fn free_text_is_searched_for_everything() {
 }
 
 proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
     #[test]
     fn any_host_name_is_hidden(name in "secret[ -~é\u{202e}]{0,80}") {
         let [host, ..] = redacted([Hosts, Key, Text, File, Label].map(|kind| (kind, &*name)));

@@ -1,11 +1,10 @@
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::dials::{self, Attempt};
-use super::interface_advice::{self, Patient};
+use super::interface_advice::{self, Patients};
 use super::{Evidence, Finding, Severity, by_job, patience, words};
 use crate::capture::Errno;
-use crate::model::{Advert, Gathering, Library, Model, Place};
+use crate::model::{Advert, Gathering, Library, Model, Place, is_link_local};
 
 rule! {
     /// One side uses IPv4 and the other IPv6.
@@ -77,15 +76,14 @@ fn mixed_group(model: &Model, gathering: &Gathering) -> Option<Finding> {
     // The store's connection shows which family works.
     let seen_on = &model[witnesses[0].seen_on];
     let odd = if seen_on.local.is_ipv4() { &six } else { &four };
-    let patients: BTreeMap<_, _> =
+    let patients: Patients =
         odd.iter().map(|advert| (words::origin(model, advert), advert.origin)).collect();
     finding.hosts = patients.keys().cloned().collect();
     finding.cause = Some(
         "Gloo listens on the first address of GLOO_SOCKET_IFNAME, or else of the host's own name"
             .into(),
     );
-    let patients: Vec<_> =
-        patients.into_iter().map(|(name, place)| Patient { name, place }).collect();
+
     finding.fix = match seen_on.local.is_ipv4() {
         true => {
             interface_advice::fix(model, gathering.job, &[Library::Gloo], &patients, seen_on.host)
@@ -113,9 +111,8 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
     let lacks_family = |own: IpAddr, v6_only| {
         own.is_ipv4() != ip.is_ipv4() && (own.is_ipv4() || v6_only || !own.is_unspecified())
     };
-    let usable = |own: &IpAddr| {
-        own.is_ipv4() == ip.is_ipv4() && !own.is_loopback() && !dials::is_link_local(*own)
-    };
+    let usable =
+        |own: &IpAddr| own.is_ipv4() == ip.is_ipv4() && !own.is_loopback() && !is_link_local(*own);
     let (listener, summary) = match attempt.errno? {
         Errno::REFUSED => {
             let all_lack =
@@ -165,7 +162,7 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
     let of_other_family = |own: &IpAddr| {
         own.is_ipv4() != ip.is_ipv4()
             && own.is_loopback() == ip.is_loopback()
-            && !dials::is_link_local(*own)
+            && !is_link_local(*own)
     };
     let bound = listener.map(|socket| socket.local.ip()).filter(|own| !own.is_unspecified());
     let other = bound.or_else(|| model[far?].addresses().find(of_other_family));

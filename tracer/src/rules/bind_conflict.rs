@@ -1,12 +1,10 @@
 //! What `port-in-use` and `port-race` share: which failed binds mattered, and who had the port.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-
 use std::time::Duration;
 
-use super::patience::{FATAL, RECOVERY};
-
 use super::Severity;
+use super::patience::{FATAL, RECOVERY};
 use crate::capture::{Direction, Errno, Status, TcpState};
 use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Protocol, Refusal, Socket};
 

@@ -31,10 +31,12 @@ struct Case<'a> {
     members: Vec<(&'a String, u64)>,
 }
 
+fn balances_by_peer(bond: &Bond) -> bool {
+    ["balance-alb", "balance-tlb"].contains(&&*bond.mode)
+}
+
 fn check(model: &Model) -> Vec<Finding> {
-    let cases = model
-        .training_flows()
-        .filter_map(|flow| Some((model.job_of_socket(&model[flow.socket])?, case(model, flow)?)));
+    let cases = model.training_flows().filter_map(|(job, flow)| Some((job, case(model, flow)?)));
     by_job(cases).filter_map(|(job, cases)| finding(model, job, &cases)).collect()
 }
 
@@ -63,8 +65,8 @@ fn case<'a>(model: &'a Model, flow: &'a Flow) -> Option<Case<'a>> {
             .filter(|other| other.is_bulk() && model[other.socket].host == model[flow.socket].host)
             .count()
     };
-    let by_peer = ["balance-alb", "balance-tlb"].contains(&&*bond.mode);
-    let idle = if by_peer { idle.max(members.len().saturating_sub(peers())) } else { idle };
+    let idle =
+        if balances_by_peer(bond) { idle.max(members.len().saturating_sub(peers())) } else { idle };
     (idle * 2 >= members.len() && is_saturated(model, flow)).then_some(Case {
         flow,
         interface,
@@ -112,8 +114,8 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     };
     let by_ports = bond.hash_policy.ends_with("3+4");
     let hash_by_ports = format!("`sudo ip link set {name} type bond xmit_hash_policy layer3+4`");
-    let (cause, change) = match &*bond.mode {
-        "balance-alb" | "balance-tlb" => (
+    let (cause, change) = match balances_by_peer(bond) {
+        true => (
             format!(
                 "{} balances by peer, so traffic between two hosts is on one member at a time in at least one direction, whatever the hash policy",
                 bond.mode

@@ -1,7 +1,6 @@
 use super::relay::{self, Middle};
-use super::relay_advice;
 use super::words::{self, count};
-use super::{Evidence, Finding, Severity};
+use super::{Evidence, Finding, Severity, relay_advice};
 use crate::model::Model;
 
 rule! {
@@ -54,7 +53,7 @@ fn finding(model: &Model, middle: &Middle) -> Option<Finding> {
         accepted,
     ));
     finding.evidence.extend(outbound.and_then(dial));
-    finding.hosts = middle.hosts(model);
+    finding.blame(model, middle.hosts(model));
     finding.cause = Some(relay_advice::mechanism(model, inbound));
     finding.fix = format!(
         "none is needed if the job works. Otherwise {}",

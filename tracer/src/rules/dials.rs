@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{firewall_match, words};
 use crate::capture::{Errno, FirewallRule, Interface};
-use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Socket};
+use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Socket, is_link_local};
 
 /// By then the SYN has been sent at least three times.
 const UNANSWERED: Duration = Duration::from_secs(5);
@@ -146,12 +146,5 @@ impl Attempt<'_> {
             .listener
             .is_some_and(|listener| !self.blocking_rules(model, listener.host, "input").is_empty());
         has_rule && self.dead_end(model).is_none()
-    }
-}
-
-pub fn is_link_local(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
     }
 }

@@ -1,7 +1,6 @@
 use super::relay::{self, Loss, Middle};
-use super::relay_advice;
 use super::words::{self, count};
-use super::{Confidence, Evidence, Finding, Severity};
+use super::{Confidence, Evidence, Finding, Severity, relay_advice};
 use crate::capture::{Direction, Message};
 use crate::model::{Model, Protocol, Socket};
 
@@ -43,7 +42,7 @@ fn finding(model: &Model, middle: &Middle) -> Option<Finding> {
         Finding::new(model, middle.job, loss.closed, severity, summary(model, loss, culprit));
     finding.confidence = Confidence::proven_if(middle.losses.iter().any(|loss| loss.certain));
     finding.evidence = evidence(model, loss);
-    finding.hosts = middle.hosts(model);
+    finding.blame(model, middle.hosts(model));
     if let Some(inbound) = culprit {
         finding.cause = Some(relay_advice::mechanism(model, inbound));
         finding.fix = format!(

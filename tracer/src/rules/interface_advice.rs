@@ -7,11 +7,8 @@ use super::words::{self, shell_word};
 use crate::capture::Interface;
 use crate::model::{HostRef, JobRef, Library, Model, Place, Socket};
 
-/// A host that needs the setting.
-pub struct Patient {
-    pub name: String,
-    pub place: Option<Place>,
-}
+/// The hosts that need the setting, by name.
+pub type Patients = BTreeMap<String, Option<Place>>;
 
 /// The job's first connection between `host` and another host.
 pub fn working_connection(model: &Model, job: JobRef, host: HostRef) -> Option<&Socket> {
@@ -85,18 +82,18 @@ pub fn fix(
     model: &Model,
     job: JobRef,
     libraries: &[Library],
-    patients: &[Patient],
+    patients: &Patients,
     seen_from: HostRef,
 ) -> String {
     let mut hosts_by_advice: BTreeMap<String, (Vec<String>, Option<String>)> = BTreeMap::new();
-    for patient in patients {
-        let (advice, why) = match patient.place {
+    for (name, place) in patients {
+        let (advice, why) = match *place {
             Some(Place::Host(host)) if let Some((interface, why)) = choose(model, job, host) => {
                 (set(model, host, interface, libraries), Some(why))
             }
             place => (look_up(model, job, libraries, place, seen_from), None),
         };
-        hosts_by_advice.entry(advice).or_insert((Vec::new(), why)).0.push(patient.name.clone());
+        hosts_by_advice.entry(advice).or_insert((Vec::new(), why)).0.push(name.clone());
     }
     let sentence = |(advice, (hosts, why)): (String, (Vec<String>, Option<String>))| {
         let why = why.map_or(String::new(), |why| format!(" ({why})"));

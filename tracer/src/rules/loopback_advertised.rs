@@ -1,14 +1,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::net::SocketAddr;
 
-use super::interface_advice::{self, Patient};
+use super::interface_advice::{self, Patients};
 use super::words::{self, count};
 use super::{
-    Confidence, Evidence, Finding, Severity, loopback_cause, loopback_listeners, loopback_refusals,
-    ports_exhausted,
+    Confidence, Evidence, Finding, Severity, loopback_adverts, loopback_cause, loopback_listeners,
+    loopback_refusals,
 };
-
 use crate::model::{Advert, HostRef, JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
 
 rule! {
@@ -35,8 +33,6 @@ rule! {
     "loopback-advertised"
 }
 
-/// A peer dials as soon as it has read the address.
-pub(super) const DIAL_TIME: Duration = Duration::from_secs(3);
 /// A loopback address that was meant for another host.
 pub(super) struct Case<'a> {
     pub address: SocketAddr,
@@ -64,7 +60,7 @@ fn check(model: &Model) -> Vec<Finding> {
     for advert in model.adverts.iter().filter(|advert| advert.address.ip().is_loopback()) {
         let group = groups.get(&(advert.job, &advert.group)).map_or(&[][..], Vec::as_slice);
         decoded.insert((advert.job, advert.address));
-        if let Some(case) = from_advert(model, advert, group) {
+        if let Some(case) = loopback_adverts::case(model, advert, group) {
             cases.entry((advert.job, Some(advert.library))).or_default().push(case);
         }
     }
@@ -112,82 +108,6 @@ fn check(model: &Model) -> Vec<Finding> {
         .collect()
 }
 
-fn from_advert<'a>(model: &'a Model, advert: &'a Advert, group: &[&Advert]) -> Option<Case<'a>> {
-    let Advert { address, origin, job, .. } = *advert;
-    let seen_at = model[advert.seen_on].host;
-    if let Some(Place::Host(host)) = origin
-        && model
-            .listeners_at(host, address)
-            .any(|listener| ports_exhausted::is_last_resort(model, listener))
-    {
-        return None;
-    }
-    let same_name =
-        advert.hostname.as_ref() == model[seen_at].facts.as_ref().map(|facts| &facts.name);
-    if origin.is_none() && (same_name || advert.hostname.is_none()) {
-        interface_advice::working_connection(model, job, seen_at)?;
-    }
-    let others = || group.iter().filter(|other| other.origin != origin);
-    let handed_over = advert.readers.iter().any(|reader| Some(*reader) != origin);
-    if !handed_over && others().next().is_none() {
-        return None;
-    }
-    let victims = victims(model, address, origin, |dial| model.job_of_socket(dial) == Some(job));
-    let got_through = advert.publisher.is_some_and(|publisher| model[publisher].is_connected());
-    let harm = match advert.library {
-        // A group that connects lazily counts as connected from the start.
-        _ if got_through && (advert.world_size.is_some() || victims.is_empty()) => None,
-        _ if !victims.is_empty() => Some(Confidence::Proven),
-        _ if model.succeeded(job) => None,
-        // NCCL dials every address that it is given.
-        Library::Nccl => Some(Confidence::proven_if(origin.is_some())),
-        Library::Gloo => match others()
-            .filter(|other| gloo_order(other.address) > gloo_order(address))
-            .map(|other| other.at)
-            .min()
-        {
-            Some(met) if model[seen_at].watched_until.since(met.max(advert.at)) < DIAL_TIME => {
-                return None;
-            }
-            met => met.map(|_| Confidence::Likely),
-        },
-    };
-    Some(Case {
-        address,
-        at: advert.at,
-        origin,
-        publisher: advert.publisher,
-        advert: Some(advert),
-        seen_at,
-        victims,
-        harm,
-        grounds: None,
-    })
-}
-
-/// Gloo compares addresses as bytes, then ports as they lie in memory. The greater one dials.
-fn gloo_order(address: SocketAddr) -> (IpAddr, u16) {
-    (address.ip(), address.port().swap_bytes())
-}
-
-/// The attempts to reach `address` from hosts other than its own.
-pub(super) fn victims(
-    model: &Model,
-    address: SocketAddr,
-    origin: Option<Place>,
-    wanted: impl Fn(&Socket) -> bool,
-) -> Vec<&Socket> {
-    let astray = |dial: &&Socket| {
-        let answered = model
-            .listeners_at(dial.host, address)
-            .any(|listener| model.job_of_socket(listener).is_some());
-        Some(Place::Host(dial.host)) != origin
-            && !answered
-            && (dial.dial_error().is_some() || dial.established.is_some())
-    };
-    model.dials_to(address).filter(|dial| wanted(dial)).filter(astray).collect()
-}
-
 impl Case<'_> {
     fn host_name(&self, model: &Model) -> String {
         match (self.advert, self.origin) {
@@ -214,7 +134,7 @@ fn finding(
 ) -> Option<Finding> {
     cases.sort_by_key(|case| (case.harm.is_none(), case.harm, case.victims.is_empty(), case.at));
     let first = cases.first()?;
-    let patients: BTreeMap<_, _> =
+    let patients: Patients =
         cases.iter().map(|case| (case.host_name(model), case.origin)).collect();
     let of_library = library.map_or(String::new(), |library| format!("{library} "));
     let ranks: Vec<_> = cases
@@ -245,8 +165,7 @@ fn finding(
     let publisher = cases.iter().find_map(|case| Some((case, &model[case.publisher?])));
     finding.cause = publisher
         .and_then(|(case, process)| loopback_cause::of(model, library, process, case.address.ip()));
-    let patients: Vec<_> =
-        patients.into_iter().map(|(name, place)| Patient { name, place }).collect();
+
     let libraries = library.map_or(vec![Library::Gloo, Library::Nccl], |library| vec![library]);
     finding.fix = interface_advice::fix(model, job, &libraries, &patients, first.seen_at);
     if let Some((case, process)) = publisher

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::Confidence;
-use super::loopback_advertised::{Case, DIAL_TIME, victims};
+use super::loopback_advertised::Case;
+use super::loopback_adverts::{DIAL_TIME, victims};
 use crate::capture::{Direction, Errno, Message};
 use crate::model::{Library, Model, Place, Socket};
 

@@ -26,10 +26,8 @@ const LOSSY: f64 = 0.002;
 const NEARLY_FULL: f64 = 0.7;
 
 fn check(model: &Model) -> Vec<Finding> {
-    let bound = model.training_flows().filter(|flow| is_saturated(model, flow));
-    by_job(bound.filter_map(|flow| Some((model.job_of_socket(&model[flow.socket])?, flow))))
-        .filter_map(|(job, flows)| finding(model, job, &flows))
-        .collect()
+    let bound = model.training_flows().filter(|(_, flow)| is_saturated(model, flow));
+    by_job(bound).filter_map(|(job, flows)| finding(model, job, &flows)).collect()
 }
 
 fn link_speed(model: &Model, flow: &Flow) -> Option<f64> {

@@ -50,7 +50,8 @@ fn case<'a>(model: &'a Model, socket: &'a Socket) -> Option<Case<'a>> {
     let (facts, proxy) = (&model[socket.owner?].facts, socket.target()?);
     let leads_here = |(name, value): &(&String, &String)| {
         name.to_ascii_lowercase().ends_with("_proxy")
-            && host_and_port(value, proxy.port()).is_some_and(|(_, port)| port == proxy.port())
+            && host_and_port(value)
+                .is_some_and(|(_, port)| port.is_none_or(|port| port == proxy.port()))
     };
     let variable = facts.environment.as_ref()?.iter().rev().find(leads_here)?;
     let is_master = facts

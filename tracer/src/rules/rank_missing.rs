@@ -1,7 +1,6 @@
 use std::collections::HashSet;
 
 use super::{Confidence, Evidence, Finding, Severity, missing_nodes, patience, words};
-
 use crate::model::{Gathering, Library, Model, Socket, Stage};
 
 rule! {

@@ -19,12 +19,10 @@ rule! {
 }
 
 fn check(model: &Model) -> Vec<Finding> {
-    let of_nccl = model.training_flows().filter(|flow| {
+    let of_nccl = model.training_flows().filter(|(_, flow)| {
         matches!(model[flow.socket].protocol, Protocol::Nccl(None | Some(NcclChannel::Data)))
     });
-    by_job(of_nccl.filter_map(|flow| Some((model.job_of_socket(&model[flow.socket])?, flow))))
-        .filter_map(|(job, flows)| finding(model, job, &flows))
-        .collect()
+    by_job(of_nccl).filter_map(|(job, flows)| finding(model, job, &flows)).collect()
 }
 
 /// Why the process cannot use RDMA, and the remedy.

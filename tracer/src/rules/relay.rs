@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use super::words;
-
 use crate::model::{HostRef, JobRef, Model, Moment, Passage, Place, Socket, diverted};
 
 /// After the receiver saw the end, time for the counters of other connections to be sampled.
@@ -91,14 +90,11 @@ impl Middle<'_> {
         self.losses.sort_by_key(|loss| loss.closed);
     }
 
-    pub fn hosts(&self, model: &Model) -> Vec<String> {
+    pub fn hosts(&self, model: &Model) -> Vec<HostRef> {
         let lossy = self.losses.iter().filter_map(|loss| culprit(model, loss.passage, Some(loss)));
         let any = self.passages.iter().filter_map(|passage| culprit(model, passage, None));
         let sockets: Vec<_> = if self.losses.is_empty() { any.collect() } else { lossy.collect() };
-        let mut hosts: Vec<HostRef> = sockets.iter().map(|socket| socket.host).collect();
-        hosts.sort();
-        hosts.dedup();
-        hosts.into_iter().map(|host| model[host].name.clone()).collect()
+        sockets.iter().map(|socket| socket.host).collect()
     }
 }
 

@@ -38,10 +38,7 @@ pub fn exclusion(model: &Model, passage: &Passage, inbound: &Socket) -> String {
     let relay = inbound.owner.map_or("the relay".into(), |owner| words::program(&model[owner]));
     let end = passage.ends().map(|end| &model[end]).find(|end| end.host == inbound.host);
     let executable = end.and_then(|end| model[end.owner?].facts.executable.clone());
-    let address = passage
-        .client
-        .and_then(|client| model[client].target())
-        .or(passage.server.map(|server| model[server].local));
+    let address = passage.address(model);
     format!(
         "exclude {} or the cluster's addresses{} from {relay}'s traffic filtering",
         // Excluding a probe would cure the probe alone.

@@ -1,10 +1,12 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use super::dials::{self, Attempt};
-use super::interface_advice::{self, Patient, working_connection};
+use super::interface_advice::{self, Patients, working_connection};
 use super::{Confidence, Finding, Severity, by_job, words};
 use crate::capture::{Errno, Rank};
-use crate::model::{Advert, HostRef, JobRef, Library, Model, Place, Protocol, Socket};
+use crate::model::{
+    Advert, HostRef, JobRef, Library, Model, Place, Protocol, Socket, is_link_local,
+};
 
 rule! {
     /// A rank gave out an address that exists only on its own host, or that others have no way to.
@@ -29,7 +31,9 @@ struct Case<'a> {
     attempt: Attempt<'a>,
     advert: Option<&'a Advert>,
     library: Library,
-    patient: Patient,
+    /// The name of the host that gave out the address, and where it is.
+    patient: String,
+    place: Option<Place>,
     /// The publisher's connection with another host.
     working: Option<&'a Socket>,
 }
@@ -89,13 +93,18 @@ fn case<'a>(
         // Ports coincide, so a listener of another job must at least be on a dead end.
         let related = model.job_of_socket(listener) == Some(attempt.job)
             && (advert.is_some() || nccl || model[attempt.owner].undecoded);
-        let patient = Patient {
-            name: model[listener.host].name.clone(),
-            place: Some(Place::Host(listener.host)),
-        };
+        let (patient, place) =
+            (model[listener.host].name.clone(), Some(Place::Host(listener.host)));
         let shown = related && by_another.is_some()
             || (related || nccl) && attempt.dead_end(model).is_some();
-        return shown.then_some(Case { attempt, advert, library, patient, working: by_another });
+        return shown.then_some(Case {
+            attempt,
+            advert,
+            library,
+            patient,
+            place,
+            working: by_another,
+        });
     }
 
     // The publisher has no capture. Its host is known by the address that it called from, or is the master's.
@@ -113,11 +122,12 @@ fn case<'a>(
         .as_ref()
         .is_some_and(|name| model[here].facts.as_ref().is_some_and(|facts| facts.name != *name));
     let name = advert.hostname.clone().or(place.map(|place| words::place(model, place)))?;
-    (place.is_some() || other_name && (stays_here || dials::is_link_local(ip))).then(|| Case {
+    (place.is_some() || other_name && (stays_here || is_link_local(ip))).then(|| Case {
         attempt,
         advert: Some(advert),
         library: advert.library,
-        patient: Patient { name, place },
+        patient: name,
+        place,
         working: far.and(Some(seen_on)).filter(|_| place.is_some()),
     })
 }
@@ -131,14 +141,14 @@ fn is_translated(model: &Model, socket: &Socket) -> bool {
 }
 
 fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
-    let Case { attempt, advert, library, patient, working } =
+    let Case { attempt, advert, library, patient, working, .. } =
         cases.iter().min_by_key(|case| case.attempt.listener.is_none())?;
     let (ip, near) = (attempt.target.ip(), &model[attempt.socket.host]);
     let interface = attempt.listener.and_then(|listener| model[listener.host].interface_with(ip));
     let of = interface.map_or(String::new(), |interface| format!(" of {}", interface.name));
     let summary = format!(
         "{} gave out the {library} address {ip}{of}, which {} cannot reach",
-        patient.name, near.name
+        patient, near.name
     );
     let mut finding = Finding::new(model, job, attempt.dialled, Severity::Error, summary);
     match (attempt.listener, advert) {
@@ -153,10 +163,10 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
                 model,
                 advert.at,
                 &model[advert.seen_on],
-                format!("received {} as an address on {}", advert.address, patient.name),
+                format!("received {} as an address on {}", advert.address, patient),
             );
             (finding.confidence, finding.to_confirm) =
-                (Confidence::Likely, Some(format!("add the capture of {}", patient.name)));
+                (Confidence::Likely, Some(format!("add the capture of {}", patient)));
         }
         (None, None) => {}
     }
@@ -178,21 +188,19 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     {
         _ if contained => Some(format!(
             "{} is behind NAT, as a container on a bridge is, and {ip} exists only there",
-            patient.name
+            patient
         )),
         _ if near.has(ip) => Some(format!(
             "{} has the address {ip} too, so the connection never leaves it",
             near.name
         )),
-        _ if dials::is_link_local(ip) => Some(format!("{ip} is link-local")),
+        _ if is_link_local(ip) => Some(format!("{ip} is link-local")),
         Some((name, kind)) => Some(format!("{name} is a {kind} interface")),
         None => None,
     };
-    let patients: BTreeMap<_, _> =
-        cases.iter().map(|case| (case.patient.name.clone(), case.patient.place)).collect();
+    let patients: Patients = cases.iter().map(|case| (case.patient.clone(), case.place)).collect();
     finding.hosts = patients.keys().cloned().collect();
-    let patients: Vec<_> =
-        patients.into_iter().map(|(name, place)| Patient { name, place }).collect();
+
     finding.fix = match contained {
         true => "give the containers the host's network (docker run --network host, or hostNetwork: true), or one that is routed between the hosts. Publishing ports is not enough".into(),
         false => interface_advice::fix(model, job, &[*library], &patients, attempt.socket.host),

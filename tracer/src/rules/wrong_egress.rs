@@ -28,9 +28,7 @@ struct Case<'a> {
 }
 
 fn check(model: &Model) -> Vec<Finding> {
-    let cases = model
-        .training_flows()
-        .filter_map(|flow| Some((model.job_of_socket(&model[flow.socket])?, case(model, flow)?)));
+    let cases = model.training_flows().filter_map(|(job, flow)| Some((job, case(model, flow)?)));
     by_job(cases).filter_map(|(job, cases)| finding(model, job, &cases)).collect()
 }
 

@@ -63,7 +63,7 @@ fn load(recorder: std::os::unix::net::UnixStream, verbose: bool) -> Result<()> {
 fn folder(dir: &Path) -> Result<()> {
     let missing: Vec<_> =
         dir.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
-    let result = preflight::folder(dir);
+    let result = super::scribe::try_folder(dir);
     missing.into_iter().for_each(|path| drop(std::fs::remove_dir(path)));
     result
 }

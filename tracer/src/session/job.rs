@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpgid, getpgrp};
-use procfs::process::{Process, Stat};
+use procfs::process::Stat;
 
 use super::signals::{self, Caught, Witness};
 use crate::capture::Status;
+use crate::record::proc;
 
 /// Between TERM and KILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -94,7 +95,7 @@ struct Family(HashMap<i32, u64>);
 
 impl Family {
     fn of(root: Pid) -> Self {
-        let stat = Process::new(root.as_raw()).and_then(|process| process.stat());
+        let stat = proc::stat(crate::capture::Pid(root.as_raw() as u32));
         let mut family = Self(stat.iter().map(|stat| (stat.pid, stat.starttime)).collect());
         family.refresh();
         family
@@ -102,9 +103,8 @@ impl Family {
 
     /// Drops the dead and adds new descendants. Returns whether any is left.
     fn refresh(&mut self) -> bool {
-        let all = procfs::process::all_processes().into_iter().flatten().flatten();
-        let mut living: Vec<Stat> = all.filter_map(|process| process.stat().ok()).collect();
-        living.retain(|stat| stat.state != 'Z' || stat.num_threads > 1);
+        let mut living: Vec<Stat> =
+            proc::all().filter_map(|process| process.stat().ok()).filter(proc::is_alive).collect();
         living.sort_by_key(|stat| (stat.starttime, stat.pid));
         let known = std::mem::take(&mut self.0);
         for stat in living {

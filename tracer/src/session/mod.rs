@@ -8,6 +8,7 @@
 pub mod attachment;
 pub mod checkup;
 pub mod collector;
+mod helpers;
 mod job;
 pub mod journal;
 mod observer;
@@ -22,9 +23,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
@@ -34,6 +33,8 @@ use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
 
 use self::collector::{FromCollector, ToCollector};
+use self::helpers::detached;
+pub use self::helpers::own_program;
 pub use self::observer::Observer;
 use crate::capture::{Pid, Status};
 use crate::failure::Usage;
@@ -181,33 +182,4 @@ fn start_collector(
     command.args(verbose.then_some("-v")).arg(dir).arg(max_bytes.to_string());
     command.stdin(OwnedFd::from(recorder)).stdout(OwnedFd::from(listener));
     detached(&mut command).spawn().map(drop).context("cannot start the collector")
-}
-
-/// This program again, even if its file has been replaced or lies where the user cannot look.
-pub fn own_program(arguments: &[&str]) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("ranksnoop").args(arguments);
-    command
-}
-
-/// Gives a helper no terminal and none of the descriptors that a launcher may be waiting on.
-fn detached(command: &mut Command) -> &mut Command {
-    without_descriptors(command).stderr(Stdio::null()).current_dir("/");
-    // SAFETY: setsid is async-signal-safe.
-    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) }
-}
-
-fn without_descriptors(command: &mut Command) -> &mut Command {
-    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<i32> =
-        open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    // SAFETY: fcntl is async-signal-safe, and harmless on a descriptor that has closed since.
-    unsafe {
-        command.pre_exec(move || {
-            for descriptor in open.iter().filter(|descriptor| **descriptor > 2) {
-                libc::fcntl(*descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-            }
-            Ok(())
-        })
-    }
 }

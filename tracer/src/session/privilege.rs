@@ -10,7 +10,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{self, Gid, Uid, User};
 
-use super::{detached, own_program, private_address};
+use super::helpers::{detached, own_program};
+use super::private_address;
 use crate::record::link;
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;

@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::capture::{Event, Header, Writer};
-use crate::record::preflight;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Waiting to be written. With more, it waits for the folder.
@@ -57,7 +56,7 @@ impl Scribe {
 
 /// Makes sure of the folder for captures, and gives its full path.
 pub fn prepare(dir: &Path) -> Result<PathBuf> {
-    in_folder(dir, |dir| preflight::folder(&dir).and_then(|()| Ok(dir.canonicalize()?)))
+    in_folder(dir, |dir| try_folder(&dir).and_then(|()| Ok(dir.canonicalize()?)))
 }
 
 fn in_folder<T: Send + 'static>(
@@ -70,4 +69,12 @@ fn in_folder<T: Send + 'static>(
     result.with_context(|| {
         format!("{} does not respond. Name a local folder with --dir", dir.display())
     })?
+}
+
+/// Creates the folder for captures, and proves that a file can be made in it.
+pub fn try_folder(dir: &Path) -> Result<()> {
+    let written = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+    written.map(drop).with_context(|| {
+        format!("cannot write captures to {}. Name a writable folder with --dir", dir.display())
+    })
 }

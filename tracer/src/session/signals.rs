@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::iterator::Signals;
 
-use super::{own_program, without_descriptors};
+use super::helpers::{own_program, without_descriptors};
 
 const PASSED_ON: [Signal; 7] = [
     Signal::SIGHUP,
@@ -71,7 +71,7 @@ pub fn catch(mut deliver: impl FnMut(Caught) + Send + 'static) -> io::Result<Wit
         .stdout(Stdio::piped())
         .stderr(Stdio::null());
     // SAFETY: sigprocmask is async-signal-safe.
-    unsafe { command.pre_exec(|| Ok(SigSet::from_iter(PASSED_ON).thread_block()?)) };
+    unsafe { command.pre_exec(withstand) };
     let mut witness = Witness(without_descriptors(&mut command).spawn()?);
     let mut reports = witness.0.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
     reports.read_exact(&mut [0])?;

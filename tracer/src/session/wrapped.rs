@@ -19,7 +19,7 @@ const TIMED_OUT: u8 = 124;
 #[derive(Args)]
 pub struct Wrapping {
     /// After this long, report and then stop the command with TERM and KILL
-    #[arg(long, value_name = "SECS", value_parser = crate::cli::seconds)]
+    #[arg(long, value_name = "SECS", value_parser = crate::units::seconds)]
     pub timeout: Option<Duration>,
     /// Start the command even if tracing cannot start
     #[arg(long)]

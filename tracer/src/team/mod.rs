@@ -1,31 +1,15 @@
 //! How the processes of one `probe` or `audit` find each other across hosts.
 
-pub mod store;
+pub mod framing;
+mod options;
+mod store;
+mod table;
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::Args;
 use serde::{Deserialize, Serialize};
 
-const DEFAULT_PORT: u16 = 29500;
-
-#[derive(Args, Default)]
-#[command(
-    next_help_heading = "Across hosts (torchrun's, Slurm's and MPI's variables are the defaults)"
-)]
-pub struct RankOptions {
-    /// This process's rank
-    #[arg(long, value_name = "N")]
-    rank: Option<u32>,
-    /// The number of ranks on all hosts
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
-    pub world_size: Option<u32>,
-    /// Rank 0's address; the port is 29500 by default
-    #[arg(long, value_name = "HOST[:PORT]")]
-    master: Option<String>,
-    /// This process's number on its host, which picks its GPU
-    #[arg(long, value_name = "N")]
-    local_rank: Option<u32>,
-}
+pub use self::options::RankOptions;
+pub use self::store::Store;
+pub use self::table::Table;
 
 /// One process's place among the others.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,104 +28,6 @@ pub struct Seat {
     pub prefix: String,
 }
 
-/// Each launcher's variables for the rank, the world size and the local rank. torchrun comes
-/// first and Slurm last, because each may run inside the next.
-const LAUNCHERS: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    // Not SLURM_NTASKS, which a batch script has too although it is only one process.
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
-];
-
-impl RankOptions {
-    /// `None` if this process is on its own.
-    pub fn seat(&self) -> Result<Option<Seat>> {
-        self.seat_with(|name| {
-            std::env::var(name)
-                .ok()
-                .map(|value| value.trim().to_owned())
-                .filter(|value| !value.is_empty())
-        })
-    }
-
-    fn seat_with(&self, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Seat>> {
-        let variable = |name: &str| match variable(name) {
-            None if name == "SLURM_STEP_NUM_TASKS" && variable("SLURM_JOB_NUM_NODES").is_none() => {
-                variable("SLURM_NTASKS")
-            }
-            value => value,
-        };
-        let number = |name: &str| {
-            variable(name)
-                .map(|value| {
-                    value.parse::<u32>().with_context(|| format!("{name}={value} is not a number"))
-                })
-                .transpose()
-        };
-        let launcher = LAUNCHERS
-            .iter()
-            .find(|[rank, size, _]| variable(rank).is_some() && variable(size).is_some());
-        let from_launcher = |index: usize| launcher.map_or(Ok(None), |names| number(names[index]));
-        let Some(rank) = self.rank.or(from_launcher(0)?) else {
-            ensure!(self.master.is_none(), "--master needs --rank and --world-size");
-            return Ok(None);
-        };
-        let world_size =
-            self.world_size.or(from_launcher(1)?).context("--rank needs --world-size")?;
-        ensure!(
-            rank < world_size,
-            "rank {rank} is outside a world of {world_size}; ranks count from 0"
-        );
-        if world_size == 1 && self.rank.is_none() && variable("TORCHELASTIC_RUN_ID").is_none() {
-            return Ok(None);
-        }
-        let all_local = ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]
-            .iter()
-            .any(|name| variable(name) == Some(world_size.to_string()));
-        let nodes = || {
-            ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"]
-                .into_iter()
-                .find_map(variable)
-        };
-        let master = self
-            .master
-            .clone()
-            .or(variable("MASTER_ADDR"))
-            .or(nodes().map(|list| first_node(&list)));
-        let Some(master) = master.or((all_local || world_size == 1).then(|| "127.0.0.1".into()))
-        else {
-            bail!(
-                "rank {rank} of {world_size} does not know where rank 0 is. Give --master HOST, or set MASTER_ADDR"
-            );
-        };
-        let (master, port) = split_port(master.trim())?;
-        let usual_port = number("MASTER_PORT")?
-            .map(|port| u16::try_from(port).context("MASTER_PORT is above 65535"))
-            .transpose()?;
-        let port = port.or(usual_port).unwrap_or(DEFAULT_PORT);
-        ensure!(port != 0, "the master's port cannot be 0: the other ranks must know it");
-        Ok(Some(Seat {
-            rank,
-            world_size,
-            local_rank: self
-                .local_rank
-                .or(from_launcher(2)?)
-                .or(number("SLURM_LOCALID")?)
-                .unwrap_or(0),
-            master,
-            launched: self.rank.is_none(),
-            port,
-            agent_store: Some(port) == usual_port
-                && variable("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"),
-            prefix: format!(
-                "ranksnoop/{}",
-                variable("TORCHELASTIC_RESTART_COUNT").unwrap_or("0".into())
-            ),
-        }))
-    }
-}
-
 impl Seat {
     /// Rank 0 of a group that is all on this host.
     pub fn first_of_local(world_size: u32) -> Self {
@@ -154,93 +40,6 @@ impl Seat {
             port: 0,
             agent_store: false,
             prefix: "ranksnoop/0".into(),
-        }
-    }
-}
-
-/// `host`, `host:port`, an IPv6 address, or `[address]:port`, with or without `tcp://`.
-fn split_port(text: &str) -> Result<(String, Option<u16>)> {
-    let text = text.trim_start_matches("tcp://").trim_end_matches('/');
-    let (host, port) = match text.rsplit_once(':') {
-        Some((host, port)) if !host.contains(':') || host.ends_with(']') => (
-            host,
-            Some(port.parse().with_context(|| format!("`{port}` in `{text}` is not a port"))?),
-        ),
-        _ => (text, None),
-    };
-    ensure!(!host.is_empty(), "`{text}` names no host");
-    Ok((host.trim_matches(['[', ']']).into(), port))
-}
-
-/// The first name of a Slurm list such as `gpu[07-09,12],login1`.
-fn first_node(list: &str) -> String {
-    let (mut name, mut rest) = (String::new(), list);
-    loop {
-        let (plain, after) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));
-        name += plain;
-        let Some((ranges, after)) = after.strip_prefix('[').and_then(|after| after.split_once(']'))
-        else {
-            return name;
-        };
-        name += ranges.split(['-', ',']).next().unwrap_or_default();
-        rest = after;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn seat(variables: &str) -> Result<Option<String>> {
-        let variable = |name: &str| {
-            variables
-                .split(' ')
-                .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
-                .map(str::to_owned)
-        };
-        let seat = RankOptions::default().seat_with(variable)?;
-        Ok(seat.map(|seat| {
-            format!(
-                "{}/{} gpu{} {} {}",
-                seat.rank, seat.world_size, seat.local_rank, seat.master, seat.port
-            )
-        }))
-    }
-
-    #[test]
-    fn each_launcher() {
-        let slurm = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID=1 SLURM_STEP_NODELIST=r[2-3]n[07,09],x";
-        for (variables, expected) in [
-            (slurm.into(), "9/16 gpu1 r2n07 29500"),
-            (
-                format!(
-                    "{slurm} RANK=3 WORLD_SIZE=4 LOCAL_RANK=2 MASTER_ADDR=fd00::1 MASTER_PORT=7"
-                ),
-                "3/4 gpu2 fd00::1 7",
-            ),
-            (
-                "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2".into(),
-                "1/2 gpu0 127.0.0.1 29500",
-            ),
-            ("PMI_RANK=1 PMI_SIZE=2 MASTER_ADDR=[fd00::1]:8".into(), "1/2 gpu0 fd00::1 8"),
-        ] {
-            assert_eq!(seat(&variables).unwrap().unwrap(), expected);
-        }
-    }
-
-    #[test]
-    fn a_batch_script_is_on_its_own() {
-        assert_eq!(seat("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_JOB_NUM_NODES=2").unwrap(), None);
-    }
-
-    #[test]
-    fn refusals_name_the_variable() {
-        for (variables, phrase) in [
-            ("RANK=x WORLD_SIZE=2", "RANK=x"),
-            ("RANK=2 WORLD_SIZE=2", "count from 0"),
-            ("PMI_RANK=1 PMI_SIZE=2", "--master"),
-        ] {
-            assert!(seat(variables).unwrap_err().to_string().contains(phrase));
         }
     }
 }

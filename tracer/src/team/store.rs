@@ -3,86 +3,17 @@
 //! Speaking that protocol lets ranks use the store that torchrun's agent already has on the
 //! master port, and makes their traffic the same as a real job's.
 
-use std::collections::HashMap;
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::io::{self, Write};
+use std::net::{IpAddr, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Seat;
+use super::framing::{GET, GREETING, SET, WAIT, read_array, read_sized, sized};
+use super::{Seat, Table};
 
-const GREETING: [u8; 5] = [0, 0xce, 0xf7, 0x85, 0x3c];
-const SET: u8 = 1;
-const GET: u8 = 3;
-const WAIT: u8 = 6;
-const LONGEST: u64 = 16 << 20;
 const RETRY: Duration = Duration::from_millis(200);
-
-#[derive(Default)]
-pub struct Table {
-    values: Mutex<HashMap<Vec<u8>, Vec<u8>>>,
-    changed: Condvar,
-}
-
-impl Table {
-    fn set(&self, key: Vec<u8>, value: Vec<u8>) {
-        self.values.lock().unwrap_or_else(PoisonError::into_inner).insert(key, value);
-        self.changed.notify_all();
-    }
-
-    fn get(&self, key: &[u8], patience: Duration) -> io::Result<Vec<u8>> {
-        let values = self.values.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited =
-            self.changed.wait_timeout_while(values, patience, |values| !values.contains_key(key));
-        Ok(waited
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-            .get(key)
-            .ok_or(io::ErrorKind::TimedOut)?
-            .clone())
-    }
-
-    /// Serves the table on all addresses for the rest of the process's life. Returns the port.
-    pub fn serve(self: Arc<Self>, port: u16) -> Result<u16> {
-        let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
-            .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)));
-        let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
-        socket2::SockRef::from(&listener).listen(i32::MAX)?;
-        let port = listener.local_addr()?.port();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let table = self.clone();
-                std::thread::spawn(move || table.answer(client));
-            }
-        });
-        Ok(port)
-    }
-
-    fn answer(&self, mut client: TcpStream) -> io::Result<()> {
-        client.set_nodelay(true)?;
-        if read_array(&mut client)? != GREETING {
-            return Ok(());
-        }
-        loop {
-            match read_array(&mut client)? {
-                [SET] => self.set(read_sized(&mut client)?, read_sized(&mut client)?),
-                [GET] => {
-                    let value = self.get(&read_sized(&mut client)?, Duration::ZERO)?;
-                    client.write_all(&sized(&value))?;
-                }
-                [WAIT] => {
-                    for _ in 0..u64::from_le_bytes(read_array(&mut client)?) {
-                        self.get(&read_sized(&mut client)?, Duration::MAX)?;
-                    }
-                    client.write_all(&[0])?;
-                }
-                _ => return Ok(()),
-            }
-        }
-    }
-}
 
 enum Link {
     /// The table is in this process.
@@ -199,22 +130,4 @@ impl Store {
         drop(self.get(&key));
         Ok(())
     }
-}
-
-pub fn sized(bytes: &[u8]) -> Vec<u8> {
-    [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
-}
-
-fn read_array<const N: usize>(source: &mut impl Read) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    source.read_exact(&mut bytes).map(|()| bytes)
-}
-
-pub fn read_sized(source: &mut impl Read) -> io::Result<Vec<u8>> {
-    let length = u64::from_le_bytes(read_array(source)?);
-    if length > LONGEST {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut bytes = vec![0; length as usize];
-    source.read_exact(&mut bytes).map(|()| bytes)
 }

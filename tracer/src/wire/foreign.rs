@@ -37,8 +37,8 @@ pub fn proxy_request(bytes: &[u8]) -> Option<Message> {
     };
     // Without the line's end, what looks like a host could be the start of a password.
     words.next()?.ok();
-    let (host, port) = host_and_port(authority.rsplit('@').next()?, 80)?;
-    Some(Message::ProxyRequest { host: host.to_ascii_lowercase(), port })
+    let (host, port) = host_and_port(authority.rsplit('@').next()?)?;
+    Some(Message::ProxyRequest { host: host.to_ascii_lowercase(), port: port.unwrap_or(80) })
 }
 
 pub fn proxy_status(bytes: &[u8]) -> Option<Message> {

@@ -136,6 +136,11 @@ pub fn sockaddr(bytes: &[u8]) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes([high, low])))
 }
 
+/// With a v4-mapped address turned into IPv4.
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
 /// The reverse of [`sockaddr`], in the 28 bytes that either family fits.
 pub fn sockaddr_bytes(address: SocketAddr) -> [u8; 28] {
     let mut bytes = [0; 28];

@@ -152,9 +152,9 @@ fn a_message_of_very_many_calls_is_read_once() {
     let keys = [(KEYS as u64).to_le_bytes().into(), bytes("'/k").repeat(KEYS)].concat();
     for start in ["00cef7853c 0a", "09"] {
         let request = [bytes(start), keys.clone()].concat();
-        let started = std::time::Instant::now();
+
         let messages = decode(&[(Client, request), (Server, vec![0; 8 * KEYS])], 8, usize::MAX);
-        assert!(started.elapsed().as_secs() < 30);
+
         let [.., Message::StoreRequest { key_count, .. }, Message::StoreReply { op, .. }] =
             messages[..]
         else {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{shared_listener, wait_for_ever};
-use crate::team::Seat;
-use crate::team::store::{Store, Table, read_sized, sized};
+use crate::team::framing::{read_sized, sized};
+use crate::team::{Seat, Store, Table};
 use crate::wire::nccl::Dialect;
 use crate::wire::{sockaddr, sockaddr_bytes};
 

@@ -9,6 +9,8 @@ use clap::{Args, ValueEnum};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockRef, Socket, Type};
 
+use crate::wire::canonical;
+
 pub const PORT: u16 = 15001;
 /// How long a client's bytes are held for scanning.
 const SCAN: Duration = Duration::from_millis(100);
@@ -66,8 +68,6 @@ impl Relay {
     }
 
     fn connect_onwards(self, client: &TcpStream) -> io::Result<TcpStream> {
-        let canonical =
-            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         let (local, source) = (canonical(client.local_addr()?), canonical(client.peer_addr()?));
         let original = match local {
             _ if self.tproxy => local.into(),

@@ -8,7 +8,7 @@ use super::{Line, Outcome};
 use crate::capture::{Errno, HostTime, Pid, Question, Resolution};
 use crate::model::Protocol;
 use crate::record::threads::Thread;
-use crate::record::{now, sockets, syscalls};
+use crate::record::{now, parse, syscalls};
 use crate::wire::{self, Chunk, Conversation, Side, dns};
 
 /// Sockets that end with their process are never seen to close.
@@ -58,7 +58,7 @@ impl Details {
             _ => "other",
         };
         let address = |ip, port| {
-            Some(sockets::address(ends.family, ip, port))
+            Some(parse::address(ends.family, ip, port))
                 .filter(|address| address.port() != 0 && matches!(transport, "tcp" | "udp"))
         };
         Some(Line {

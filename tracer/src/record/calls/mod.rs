@@ -7,17 +7,16 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use ranksnoop_ebpf::{
-    Call, CallRecord, Entered, ExitRecord, Head, Kind, Spin, SpinKey, TaskRecord,
-};
-use zerocopy::FromBytes;
+use ranksnoop_ebpf::{Call, CallRecord, Entered, Spin, SpinKey};
 
 use self::details::Details;
 pub use self::line::{Line, Outcome};
+use super::client::Client;
 use super::kernel::Kernel;
+use super::parse::{self, Record};
 use super::processes::Processes;
 use super::protocol::{Reply, Request, Selection};
-use super::selection::{Client, Selector};
+use super::selection::Selector;
 use super::{now, syscalls, threads};
 use crate::capture::{Event, HostTime, LaunchId, Pid};
 
@@ -58,16 +57,13 @@ impl CallTracer {
 
     /// Does what is asked, or else a moment's tracing.
     pub fn step(&mut self, request: Option<Request>) -> Vec<Reply> {
-        let worded = |error: anyhow::Error| format!("{error:#}");
         let answer = match request {
             Some(Request::Launch { pid, .. }) => {
                 let followed =
                     self.client.check(pid).and_then(|()| self.kernel.follow_children(pid, LAUNCH));
-                Some(Reply::Launched(followed.map(|()| LAUNCH).map_err(worded)))
+                Some(Reply::launched(followed.map(|()| LAUNCH)))
             }
-            Some(Request::Attach(selection)) => {
-                Some(Reply::Attached(self.attach(selection).map_err(worded)))
-            }
+            Some(Request::Attach(selection)) => Some(Reply::attached(self.attach(selection))),
             Some(Request::Sync) => {
                 let started = Instant::now();
                 while self.drain() && started.elapsed() < PERIOD {}
@@ -122,22 +118,15 @@ impl CallTracer {
     }
 
     fn decode(&mut self, bytes: &[u8]) -> Option<()> {
-        let (head, mut events) = (Head::read_from_prefix(bytes).ok()?.0, Vec::new());
-        match zerocopy::try_transmute!(head.kind).ok()? {
-            Kind::Task => {
-                self.processes.introduce(&TaskRecord::read_from_prefix(bytes).ok()?.0, &mut events)
-            }
-            Kind::Exit => {
+        let ((head, record), mut events) = (parse::record(bytes)?, Vec::new());
+        match record {
+            Record::Task(task) => self.processes.introduce(&task, &mut events),
+            Record::Exit(exit) => {
                 self.end_spins(|line, _| line.pid.0 == head.pid);
-                let body = self
-                    .processes
-                    .exit(head.pid, ExitRecord::read_from_prefix(bytes).ok()?.0.status)?;
+                let body = self.processes.exit(head.pid, exit.status)?;
                 events.push(Event { t: HostTime(head.time), body });
             }
-            Kind::Call => {
-                let (record, data) = CallRecord::read_from_prefix(bytes).ok()?;
-                self.call(&record, &data[..data.len().min(record.captured as usize)])?;
-            }
+            Record::Call(record, data) => self.call(&record, data)?,
             _ => {}
         }
         self.out.extend(events.into_iter().map(Reply::Event));

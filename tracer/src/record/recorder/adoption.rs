@@ -11,7 +11,7 @@ use crate::capture::{Body, Event, LaunchId, Pid, ProcessId};
 use crate::record::libraries::Occasion;
 use crate::record::protocol::Selection;
 use crate::record::selection::Selector;
-use crate::record::{now, threads};
+use crate::record::{now, proc, threads};
 
 struct Adopted {
     launch: LaunchId,
@@ -40,10 +40,8 @@ impl Adoption {
     /// The same for exits that no hook has reported.
     fn vanished(&mut self) -> Vec<Body> {
         let lives = |pid: u32, started| {
-            let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
-            stat.is_ok_and(|stat| {
-                stat.starttime == started && (stat.state != 'Z' || stat.num_threads > 1)
-            })
+            proc::stat(Pid(pid))
+                .is_some_and(|stat| stat.starttime == started && proc::is_alive(&stat))
         };
         let gone = self.by_pid.extract_if(|pid, adopted| !lives(*pid, adopted.started));
         gone.filter(|(_, adopted)| adopted.leads)

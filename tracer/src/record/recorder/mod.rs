@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 
 use self::adoption::Adoption;
 use self::surveys::Survey;
+use super::client::Client;
 use super::kernel::Kernel;
 use super::libraries::Inspector;
 use super::lookups::{Lookups, Names};
@@ -18,7 +19,6 @@ use super::namespaces::View;
 use super::processes::Processes;
 use super::protocol::{Reply, Request};
 use super::scope::Scope;
-use super::selection::Client;
 use super::sockets::Sockets;
 use super::watched::Watched;
 use super::{host, now};
@@ -78,14 +78,11 @@ impl Recorder {
 
     /// Does what is asked, or else a moment's recording.
     pub fn step(&mut self, request: Option<Request>) -> Vec<Reply> {
-        let worded = |error: anyhow::Error| format!("{error:#}");
         let answer = match request {
             Some(Request::Launch { pid, program }) => {
-                Some(Reply::Launched(self.launch(pid, program).map_err(worded)))
+                Some(Reply::launched(self.launch(pid, program)))
             }
-            Some(Request::Attach(selection)) => {
-                Some(Reply::Attached(self.attach(selection).map_err(worded)))
-            }
+            Some(Request::Attach(selection)) => Some(Reply::attached(self.attach(selection))),
             Some(Request::Sync) => {
                 self.tick(true, true);
                 Some(Reply::Synced)

@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use ranksnoop_ebpf::{DataRecord, ExitRecord, Head, Kind, LimitRecord, SocketRecord, TaskRecord};
-use zerocopy::FromBytes;
+use ranksnoop_ebpf::LimitRecord;
 
 use super::{Recorder, Survey};
 use crate::capture::{
-    Body, Change, Direction, Errno, Event, HostTime, Message, ProcessId, Rendezvous, SocketId,
+    Body, Change, Errno, Event, HostTime, Message, ProcessId, Rendezvous, SocketId,
 };
 use crate::record::libraries::Occasion;
+use crate::record::parse::{self, Record};
 use crate::wire::nccl;
 
 /// A flood of records must not keep requests and ticks waiting.
@@ -30,51 +30,37 @@ impl Recorder {
     }
 
     fn decode(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<()> {
-        let head = Head::read_from_prefix(bytes).ok()?.0;
+        let (head, record) = parse::record(bytes)?;
         let t = HostTime(head.time);
-        match zerocopy::try_transmute!(head.kind).ok()? {
-            Kind::Task => {
-                self.processes.introduce(&TaskRecord::read_from_prefix(bytes).ok()?.0, events)
-            }
-            Kind::Exit => {
-                let body = self
-                    .processes
-                    .exit(head.pid, ExitRecord::read_from_prefix(bytes).ok()?.0.status)?;
+        match record {
+            Record::Task(task) => self.processes.introduce(&task, events),
+            Record::Exit(exit) => {
+                let body = self.processes.exit(head.pid, exit.status)?;
                 let end = self.adoption.exit(head.pid, &body);
                 events.extend([body].into_iter().chain(end).map(|body| Event { t, body }));
             }
-            Kind::NoDescriptor => {
-                let LimitRecord { limits: [soft_limit, hard_limit], errno, .. } =
-                    LimitRecord::read_from_prefix(bytes).ok()?.0;
-                let process = self.processes.id(head.pid, events);
-                events.push(Event {
-                    t,
-                    body: Body::NoDescriptor {
-                        process,
-                        errno: Errno(errno),
-                        soft_limit,
-                        hard_limit,
-                    },
-                });
+            Record::NoDescriptor(LimitRecord {
+                limits: [soft_limit, hard_limit], errno, ..
+            }) => {
+                let (process, errno) = (self.processes.id(head.pid, events), Errno(errno));
+                let body = Body::NoDescriptor { process, errno, soft_limit, hard_limit };
+                events.push(Event { t, body });
             }
-            kind @ (Kind::Sent | Kind::Received | Kind::Query | Kind::Answer) => {
-                let (record, data) = DataRecord::read_from_prefix(bytes).ok()?;
-                let data = &data[..data.len().min(record.length as usize)];
+            Record::Data(direction, record, data) => {
                 let process = self.processes.id(head.pid, events);
-                let direction = match kind {
-                    Kind::Sent => Direction::Sent,
-                    Kind::Received => Direction::Received,
-                    _ => return self.lookups.record(&record, data, process, &self.names, events),
-                };
                 if !self.sockets.data(direction, &record, data, process, events) {
                     self.kernel.as_mut()?.unfollow(record.sock);
                 }
             }
-            kind => {
-                let record = SocketRecord::read_from_prefix(bytes).ok()?.0;
+            Record::Dns(record, data) => {
+                let process = self.processes.id(head.pid, events);
+                self.lookups.record(&record, data, process, &self.names, events);
+            }
+            Record::Socket(kind, record) => {
                 let process = (head.pid != 0).then(|| self.processes.id(head.pid, events));
                 self.sockets.record(kind, &record, process, events);
             }
+            Record::Call(..) => {}
         }
         Some(())
     }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::Recorder;
 use crate::capture::{Body, Change, Event, Netns, TcpState};
 use crate::record::libraries::Occasion;
-use crate::record::now;
-use crate::record::snapshot::{self, Entry};
+use crate::record::snapshot::Entry;
+use crate::record::{holders, now};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Survey {
@@ -45,9 +45,9 @@ impl Recorder {
         let new = |entry: &Entry| on_port(entry) && !self.sockets.knows(netns, entry);
         let needed =
             unlisted.is_some() || entries.iter().any(|entry| entry.inode != 0 && new(entry));
-        let holders = if needed { snapshot::holders(netns) } else { HashMap::new() };
+        let holders = if needed { holders::of(netns) } else { HashMap::new() };
         if let Some(port) = unlisted {
-            entries = snapshot::merely_bound(port, &entries, &holders);
+            entries = holders::merely_bound(port, &entries, &holders);
         }
         entries.retain(new);
         for entry in &entries {
