@@ -2,6 +2,7 @@
 
 use nix::sys::signal::{Signal, kill};
 
+use crate::support::steering::Stopped;
 use crate::support::user::{add_user, as_ada};
 use crate::support::{
     Lab, MASTER, Outcome, PYTHON, Program, Running, in_tests, nccl_library, squatter, stop_all,
@@ -114,6 +115,23 @@ fn a_rank_that_greeted_a_squatter_with_and_without_root() {
     until(&lab, 0, own, "error[wrong-server]")
         .names("wrong-server", &["node0"])
         .says(&["sudo did not grant it"]);
+}
+
+#[test]
+fn a_node_that_sleeps_between_attempts_to_reach_an_absent_master() {
+    let lab = Lab::new(2);
+    let agent = lab.spawn(
+        1,
+        Program::torchrun(&format!("--nnodes 2 --node-rank 1 --master-addr {MASTER}"), &[]),
+    );
+    lab.wait_for_count(1, "TcpAttemptFails", 2);
+    let asleep = Stopped::new(agent.pid());
+    let report =
+        Outcome::printed_by(&mut lab.spawn(1, to(&lab, &agent).args(&["--duration", "1"])));
+    report.says(&["at 192.168.77.1 port 29500, and had no socket", "up to 90 s between attempts"]);
+    drop(asleep);
+    let report = until(&lab, 1, to(&lab, &agent), "note[no-listener]");
+    assert!(!report.text.contains("had no socket"));
 }
 
 #[test]

@@ -88,6 +88,13 @@ impl Model {
         self[process].exit.map_or(self[self[process].host].watched_until, |(at, _)| at)
     }
 
+    /// Whether it was running before the recorder attached to it.
+    pub fn predates_recording(&self, process: &Process) -> bool {
+        process
+            .launch
+            .is_some_and(|launch| self[launch].attached && process.started < self[launch].started)
+    }
+
     /// The process, its parent and so on.
     pub fn lineage(&self, process: ProcessRef) -> impl Iterator<Item = ProcessRef> {
         // The bound is for a damaged capture, in which parents could form a loop.

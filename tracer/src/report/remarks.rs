@@ -24,7 +24,7 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
             .filter(|_| training.is_empty())
             .map(|process| hand_off_advice(&process.facts.name)),
     );
-    remarks.extend(silent_host(model));
+    remarks.extend(silent_host(model).or_else(|| between_attempts(model)));
     for job in training {
         let seen = model.current_ranks(*job);
         if let Some(world_size) = model.world_size(*job).filter(|size| seen.len() < *size as usize)
@@ -40,10 +40,10 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
 
 fn gaps(model: &Model) -> impl Iterator<Item = String> {
     let at_depth = |depth| model.hosts.iter().any(|host| host.depth == depth);
-    let older = model.processes.iter().any(|process| {
-        process.undecoded
-            && process.launch.is_some_and(|launch| process.started < model[launch].started)
-    });
+    let older = model
+        .processes
+        .iter()
+        .any(|process| process.undecoded && model.predates_recording(process));
     let remarks = [
         (model.cut_off, "a capture ends early: its recorder is still running or was killed, or the file is damaged".into()),
         (older, "history is missing: messages, failed calls, closed sockets and processes that ended before the attachment. Stages are inferred from sockets".into()),
@@ -88,6 +88,19 @@ fn silent_host(model: &Model) -> Option<String> {
         model[attempt.socket.host].name,
         attempt.target.ip()
     ))
+}
+
+/// A rank that has long waited for its master has no socket for most of the time.
+fn between_attempts(model: &Model) -> Option<String> {
+    model.process_refs().find_map(|key| {
+let process = &model[key];
+let (master, port) = process.facts.meeting_place()?;
+let idle = process.has_torch() && process.exit.is_none() && model.predates_recording(process)
+ && model.sockets_of_job(model.job_of(key)?).next().is_none();
+idle.then(|| format!(
+"{} on {} is to meet the others at {master} port {port}, and had no socket. If it is waiting for its master, PyTorch leaves up to 90 s between attempts: attach for longer to see one",
+words::briefly(model, Some(key)), model[process.host].name))
+})
 }
 
 /// For a job that started up and then did not end well.

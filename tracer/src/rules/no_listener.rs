@@ -52,8 +52,11 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
         (dial.target().is_some_and(|target| target.ip().is_loopback()), gave_up, dial.opened)
     })?;
     let (target, job) = (first.target()?, model.job_of_socket(first)?);
+    // Its earlier attempts were not seen, and the next may be a minute away.
+    let waiter = &model[first.owner?];
+    let since = if model.predates_recording(waiter) { waiter.started } else { first.opened };
     let severity =
-        patience::severity(model, first.owner?, first.opened).filter(|_| !model.started_up(job))?;
+        patience::severity(model, first.owner?, since).filter(|_| !model.started_up(job))?;
     let place = model.place_of(target.ip(), first.host);
     let master = words::place(model, place);
     let mut finding = Finding::new(
@@ -76,7 +79,7 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
         "start rank 0 on {master} with port {}, or give every rank the address of the host that has it",
         target.port()
     );
-    let backend = model[first.owner?].facts.flags.get("rdzv-backend");
+    let backend = waiter.facts.flags.get("rdzv-backend");
     let by_etcd = backend.is_some_and(|backend| backend.starts_with("etcd"));
     if by_etcd {
         finding.fix = format!("start etcd on {target}, or correct --rdzv-endpoint");
