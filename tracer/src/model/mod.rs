@@ -90,6 +90,8 @@ pub struct Model {
     /// Some capture ends before its recorder did.
     pub cut_off: bool,
     by_port: HashMap<(HostRef, u16), Vec<SocketRef>>,
+    /// A store's port has thousands of sockets, and one listener.
+    listeners: HashMap<(HostRef, u16), Vec<SocketRef>>,
     by_target: HashMap<SocketAddr, Vec<SocketRef>>,
     by_ip: HashMap<IpAddr, Vec<HostRef>>,
 }
@@ -116,6 +118,9 @@ impl Model {
         for key in self.socket_refs() {
             let socket = &self.sockets[key.0];
             self.by_port.entry((socket.host, socket.local.port())).or_default().push(key);
+            if socket.listening.is_some() {
+                self.listeners.entry((socket.host, socket.local.port())).or_default().push(key);
+            }
             if let Some(target) = socket.target() {
                 self.by_target.entry(target).or_default().push(key);
             }
@@ -140,10 +145,10 @@ impl Model {
     ) -> impl Iterator<Item = &Socket> {
         let serves = move |socket: &&Socket| {
             let (own, ip) = (socket.local.ip(), address.ip());
-            socket.listening.is_some()
-                && (own == ip || socket.covers(own, ip) && self[host].has(ip))
+            own == ip || socket.covers(own, ip) && self[host].has(ip)
         };
-        self.on_port(host, address.port()).filter(serves)
+        let on_port = self.listeners.get(&(host, address.port())).into_iter().flatten();
+        on_port.map(|key| &self[*key]).filter(serves)
     }
 
     /// Every attempt to connect to `address`, from any host.
