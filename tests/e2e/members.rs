@@ -225,7 +225,12 @@ fn the_store_of_an_earlier_job_answers() {
 #[test]
 fn two_releases_of_nccl() {
     let (lab, libraries) = (Lab::new(3), ["2.21.5", "2.21.5", "2.32.7"].map(nccl_library));
-    let mut ranks = lab.run_each(|rank| lab.nccl(&libraries[rank], "job", rank, 3));
+    let start = |rank: usize| lab.run(rank, lab.nccl(&libraries[rank], "job", rank, 3));
+    let mut ranks = vec![start(0), start(1)];
+    // The root gives up at the odd release, so the others must be in before it: rank 0's check-in
+    // is seen at both ends.
+    lab.wait_for_check_in(0, "nccl-check-in", 3);
+    ranks.push(start(2));
     lab.wait_for_finding("error[version-skew]");
     stop_all(&mut ranks);
     lab.report()

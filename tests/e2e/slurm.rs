@@ -99,7 +99,7 @@ fn srun_wraps_each_task() {
     lab.forget_captures();
     lab[1].set_hosts_file("192.168.77.1 node0\n127.0.1.1 node1\n").unwrap();
     cluster.srun(&[], &wrapper).fails();
-    lab.report().names("loopback-advertised", &["node1"]).says(&["ranks 2-3 on node1"]);
+    lab.report().names("loopback-advertised", &["node1"]).is("proven");
 }
 
 #[test]
