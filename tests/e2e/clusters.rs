@@ -4,13 +4,14 @@ use std::fs;
 
 use crate::support::{Lab, Program, RANKSNOOP, all_succeed, nccl_library, stop_all};
 
-/// An MPI program that starts NCCL between two barriers.
+/// An MPI program that starts NCCL. `MPI_Init` and `MPI_Finalize` need the launcher's descriptor.
+/// It sends no MPI message: after any, MPICH 4.0 over UCX's TCP can hang in `MPI_Finalize`.
 const UNDER_MPI: &str = "import ctypes, subprocess
 mpi, world, rank = ctypes.CDLL('libmpich.so.12', ctypes.RTLD_GLOBAL), 0x44000000, ctypes.c_int()
-mpi.MPI_Init(None, None); mpi.MPI_Comm_rank(world, ctypes.byref(rank)); mpi.MPI_Barrier(world)
+mpi.MPI_Init(None, None); mpi.MPI_Comm_rank(world, ctypes.byref(rank))
 os.environ['NCCL_HOSTID'] = f'host{rank.value}'
 subprocess.run([str(rank.value) if word == '99' else word for word in sys.argv[1:]], check=True)
-mpi.MPI_Barrier(world); mpi.MPI_Finalize()";
+mpi.MPI_Finalize()";
 
 /// Four ranks on two hosts, each wrapped. In the place of ssh, mpiexec enters the other host.
 fn mpiexec(lab: &Lab, job: &str) -> Program {
