@@ -98,8 +98,22 @@ fn srun_wraps_each_task() {
 
     lab.forget_captures();
     lab[1].set_hosts_file("192.168.77.1 node0\n127.0.1.1 node1\n").unwrap();
-    cluster.srun(&[], &wrapper).fails();
-    lab.report().names("loopback-advertised", &["node1"]).is("proven");
+    // Nobody gets as far as dialling rank 3, so it is named only after a wait. Until then no task
+    // may end, or Slurm would end them all.
+    let linger = [
+        "sh",
+        "-c",
+        "\"$@\"; status=$?; until [ -e $TMPDIR/go ]; do sleep 0.1; done; exit $status",
+        "sh",
+    ];
+    let mut job = cluster.srun(&[], &[&wrapper[..], &linger].concat());
+    lab.wait_for_finding("error[loopback-advertised]: ranks 2-3 on node1");
+    lab.open_gate();
+    job.fails();
+    lab.report()
+        .names("loopback-advertised", &["node1"])
+        .is("proven")
+        .says(&["ranks 2-3 on node1"]);
 }
 
 #[test]

@@ -145,7 +145,8 @@ fn an_http_answer_to_a_ping_is_no_store_reply() {
     assert_eq!(messages.last(), Some(&Message::Foreign { protocol: "http".into() }));
 }
 
-/// Decoding from the message's start at each call would take minutes.
+/// Decoding from the message's start at each call would take minutes. The bound is on this thread's
+/// own processor time, which a busy machine does not change.
 #[test]
 fn a_message_of_very_many_calls_is_read_once() {
     const KEYS: usize = 60_000;
@@ -153,8 +154,11 @@ fn a_message_of_very_many_calls_is_read_once() {
     for start in ["00cef7853c 0a", "09"] {
         let request = [bytes(start), keys.clone()].concat();
 
+        let seconds = || nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap().tv_sec();
+        let started = seconds();
         let messages = decode(&[(Client, request), (Server, vec![0; 8 * KEYS])], 8, usize::MAX);
 
+        assert!(seconds() - started < 30);
         let [.., Message::StoreRequest { key_count, .. }, Message::StoreReply { op, .. }] =
             messages[..]
         else {
