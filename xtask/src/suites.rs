@@ -38,7 +38,7 @@ const PACKAGES: &[&str] = &[
 
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
-/// The modules of tests/e2e that only `--full` runs. Every run tests stored captures of their faults.
+/// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
 const SLOW: &[&str] = &["bonds", "limits", "paths", "slurm", "speed"];
 
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
