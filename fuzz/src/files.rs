@@ -16,11 +16,12 @@ pub(crate) fn load(content: &[u8]) -> Option<Loaded> {
 }
 
 pub fn check(input: &[u8]) {
-    let Some(Loaded { captures, problems }) = load(input) else { return };
-    let [capture] = &captures[..] else { panic!("one file gave {} captures", captures.len()) };
-    let whole = problems.is_empty() && capture.events.iter().any(|event| event.body == Body::End);
-    assert!(whole || capture.cut_off, "a partial capture is not marked");
-    for event in &capture.events {
+    let Some(Loaded { captures, .. }) = load(input) else { return };
+    for capture in &captures {
+        let whole = !capture.damaged && capture.events.iter().any(|event| event.body == Body::End);
+        assert!(whole || capture.cut_off, "a partial capture is not marked");
+    }
+    for event in captures.iter().flat_map(|capture| &capture.events) {
         let line = serde_json::to_string(event).expect("an event that can be written");
         assert_eq!(serde_json::from_str::<Event>(&line).ok().as_ref(), Some(event), "{line}");
     }

@@ -163,7 +163,8 @@ fn a_hung_nccl_job_with_clean_sockets_by_its_namespace() {
     lab.wait_for_finding("TCP is not the cause");
     attached.stop();
     let report = lab.report();
-    assert_eq!(report.is_clean().column("snapshots", "nccl_version"), ["2.21.5"]);
+    assert_eq!(report.is_quiet().column("snapshots", "nccl_version"), ["2.21.5"]);
+    assert_eq!(report.json["verdict"], "inconclusive");
     assert!(!lab.capture_text(0).contains(":8080"));
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Outcome, RANKSNOOP, in_tests, stored};
+use crate::support::{Outcome, RANKSNOOP, in_tests, ranksnoop, stored};
 
 /// The kernel holds the command to these, so a busy machine changes nothing.
 const MOST_MEMORY_KIB: u32 = 128 << 10;
@@ -83,4 +83,92 @@ fn a_resaved_capture_is_whole_and_a_cut_one_is_marked() {
     let cut = report_on(&text.as_bytes()[..text.len() - 5], folder.path());
     cut.names("port-race", &["node0"]).says(&["a capture ends early"]);
     assert_eq!(cut.json["partial"], true);
+}
+
+/// Runs `script` in a folder with the two captures of a stored run, `a.jsonl.zst` and `b.jsonl.zst`,
+/// and reports on that folder as a user who is not root.
+fn report_after(case: &str, script: &str) -> serde_json::Value {
+    let root = tempfile::tempdir().unwrap();
+    let script = format!(
+        "umask 022; chmod 755 .; cp {RANKSNOOP} .; mkdir given away; cd given
+         cp {0}/node0* a.jsonl.zst; cp {0}/node1* b.jsonl.zst; {script}
+         exec setpriv --reuid=65534 --regid=65534 --clear-groups ../ranksnoop report --format json .",
+        in_tests(&format!("captures/format-1/{case}"))
+    );
+    let output = Command::new("sh").args(["-ec", &script]).current_dir(&root).output().unwrap();
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+}
+
+#[test]
+fn captures_are_read_however_they_were_gathered() {
+    for case in ["healthy-torchrun", "gloo-loopback"] {
+        let expected = report_after(case, "true");
+        assert_eq!(expected["hosts"].as_array().unwrap().len(), 2);
+        for script in [
+            "gzip b.jsonl.zst",
+            "mv b.jsonl.zst ../away; ln -s ../away node1; ln -s .. ../away/up",
+            "cat a.jsonl.zst b.jsonl.zst >all; rm *.zst",
+            "gzip *; cat *.gz >all; rm *.gz",
+            "echo '{\"loss\":1}' >metrics.jsonl; echo junk >._b.jsonl.zst; touch notes.txt",
+        ] {
+            assert_eq!(report_after(case, script), expected, "{script}");
+        }
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_named_and_forbids_clean() {
+    for (script, name) in [
+        (": >b.jsonl.zst", "b.jsonl.zst"),
+        ("echo garbled >b.jsonl.zst", "b.jsonl.zst"),
+        ("rm b.*; : >b.jsonl", "b.jsonl"),
+        ("rm b.*; echo garbled | gzip >b.jsonl.gz", "b.jsonl.gz"),
+        ("chmod 600 b.jsonl.zst", "b.jsonl.zst"),
+        ("mkdir -m 700 node1; mv b.* node1", "node1"),
+        ("rm b.*; ln -s /nowhere node1", "node1"),
+    ] {
+        let report = report_after("healthy-torchrun", script);
+        assert_eq!(report["verdict"], "inconclusive", "{script}");
+        assert_eq!(report["unread"][0]["path"], format!("./{name}"), "{script}");
+        assert_eq!((&report["hosts"][0], &report["partial"]), (&"node0".into(), &true.into()));
+        assert!(report["remarks"][0].as_str().unwrap().contains(name));
+    }
+}
+
+#[test]
+fn no_output_option_overwrites_a_capture_or_a_baseline() {
+    let folder = tempfile::tempdir().unwrap();
+    let baseline = fs::read(in_tests("baselines/schema-1.json")).unwrap();
+    let files =
+        [("a.jsonl.zst", packed(&stored())), ("renamed", stored().into()), ("base", baseline)];
+    let case = in_tests("captures/format-1/self-connect");
+    for (name, content) in files {
+        let (path, link) = (folder.path().join(name), folder.path().join(format!("{name}-link")));
+        fs::write(&path, &content).unwrap();
+        std::os::unix::fs::symlink(&path, &link).unwrap();
+        for command in [
+            "report -o",
+            "attach --all -o",
+            "attach --all --log",
+            "probe -o",
+            "audit -o",
+            "trace -o",
+        ] {
+            for target in [&path, &link] {
+                // In a namespace of its own, in case a command goes ahead.
+                let mut run = Command::new("unshare");
+                run.args(["--net", "--pid", "--fork", "--mount-proc", "timeout", "20", RANKSNOOP]);
+                run.args(command.split(' ')).arg(target).current_dir(&folder);
+                let takes_more = ["report", "trace"].iter().any(|name| command.starts_with(name));
+                let output = run.args(takes_more.then_some(&case)).output().unwrap();
+                let complaint = String::from_utf8_lossy(&output.stderr);
+                assert!(complaint.contains("which would be lost"), "{command}: {complaint}");
+                assert_eq!((output.status.code(), &fs::read(&path).unwrap()), (Some(2), &content));
+            }
+        }
+    }
+    let earlier = folder.path().join("report.json").display().to_string();
+    for _ in 0..2 {
+        assert_eq!(ranksnoop(&["report", "--format", "json", "-o", &earlier, &case]).0, 1);
+    }
 }

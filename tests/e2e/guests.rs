@@ -119,3 +119,15 @@ fn each_kernel_tells_faults_from_a_healthy_run() {
     }
     assert_eq!(failures, [""; 0]);
 }
+
+#[test]
+fn a_kernel_in_lockdown_is_named_with_or_without_securityfs() {
+    for kernel in provided("RANKSNOOP_TEST_KERNELS") {
+        let output = Guest::new(&kernel, "tcp_diag", &[]).run_with(
+            "lockdown=confidentiality",
+            "ranksnoop doctor; mount -t securityfs none /sys/kernel/security; ranksnoop run -- true",
+        );
+        assert_eq!(output.matches("this kernel is locked down").count(), 2);
+        assert!(!output.contains("bug in ranksnoop"));
+    }
+}

@@ -184,6 +184,80 @@ fn the_live_diagnosis_keeps_the_latest_events_and_the_file_keeps_all() {
 }
 
 #[test]
+fn a_rank_that_is_killed_after_a_million_events_is_named() {
+    let lab = Lab::new(2);
+    let steps = ["init", "reduce", "churn", "gate", "reduce", "crash_on_rank_1", "reduce"];
+    let mut ranks = [0, 1].map(|rank| {
+        let program = Program::train(rank, 2, &steps).env("TRAIN_THOUSANDS", 90 * rank);
+        let wrapper = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--max-size", "2M", "--"];
+        lab.spawn(rank, program.env("TRAIN_SIGNAL", 9).under(&wrapper))
+    });
+    ranks[1].wait_for("at the gate");
+    lab.open_gate();
+    ranks[0].fails();
+    let live = ranks[1].fails();
+    assert!(live.contains("rank 1 on node1 was killed by SIGKILL, before"), "{live}");
+    assert!(live.contains("had no part in this diagnosis"), "{live}");
+    let report = lab.report();
+    report.names("peer-died", &["node1"]).says(&["did not fit the size limit"]);
+    let kept = lab.capture_text(1).lines().count() as u64;
+    assert!(kept + report.json["lost_events"].as_u64().unwrap() > 1_000_000);
+}
+
+#[test]
+fn a_death_while_the_kernels_buffer_is_full_is_still_named() {
+    let lab = Lab::new(2);
+    let steps = ["init", "reduce", "gate", "churn", "crash_on_rank_1", "reduce"];
+    let mut ranks = [0, 1].map(|host| {
+        let rank = Program::train(1 - host, 2, &steps).env("MASTER_ADDR", lab[1].ip);
+        let rank = rank.env("TRAIN_THOUSANDS", 1 - host).env("TRAIN_SIGNAL", 9);
+        lab.run(host, rank.env("RANKSNOOP_RING_BYTES", [1 << 20, 8 << 20][host]))
+    });
+    ranks[0].wait_for("at the gate");
+    lab.wait_for_finding("ranks 0-1 on node1, node0: connected");
+    let recorder = Stopped::new(lab.helper(RECORDER));
+    lab.open_gate();
+    ranks[1].fails();
+    drop(recorder);
+    ranks[0].fails();
+    lost_at(&lab, "ring-buffer", "the kernel's buffer was full");
+    lab.report().names("peer-died", &["node0"]).is("likely");
+}
+
+#[test]
+fn loss_before_a_rank_goes_missing_or_after_a_start_up_changes_no_verdict() {
+    let lab = Lab::new(1);
+    let lossy = |program: Program| {
+        let program = program.env("TRAIN_THOUSANDS", 2).env("RANKSNOOP_RING_BYTES", 1 << 20);
+        let mut job = lab.run(0, program);
+        job.wait_for("at the gate");
+        if lab.capture_text(0).contains("store-request") {
+            lab.wait_for_finding("connected to its peers");
+        }
+        let ticks = lab.events("event", "tick").len();
+        wait_until("a tick", || lab.events("event", "tick").len() > ticks + 1, String::new);
+        let recorder = Stopped::new(lab.helper(RECORDER));
+        lab.open_gate();
+        job.wait_for("churned");
+        drop(recorder);
+        wait_until("it catches up", || !lab.events("event", "lost").is_empty(), String::new);
+        std::fs::remove_file(lab.path("go")).unwrap();
+        lab.open("again");
+        job
+    };
+    lossy(Program::train(0, 1, &["init", "gate", "churn", "second_gate", "finish"])).succeeds();
+    assert!(lab.report().is_clean().json["lost_events"].as_u64() > Some(0));
+
+    lab.forget_captures();
+    std::fs::remove_file(lab.path("again")).unwrap();
+    let mut first = lossy(Program::train(0, 3, &["gate", "churn", "second_gate", "init"]));
+    let mut second = lab.run(0, Program::train(1, 3, &[]));
+    first.wait_for("note[rank-missing]").stop();
+    second.stop();
+    lab.report().names("rank-missing", &[]).is("proven").says(&["rank 2 of 3 never came"]);
+}
+
+#[test]
 fn light_hooks_no_system_call_and_says_what_it_cannot_see() {
     let lab = Lab::new(1);
     let code = lab.gate("start")

@@ -35,4 +35,5 @@ mod support;
 mod survival;
 mod terminals;
 mod trace;
+mod verdicts;
 mod wrapper;

@@ -123,7 +123,7 @@ fn the_first_rank_to_go_is_blamed_and_its_victims_are_not() {
         lab.report().names("peer-died", &["node1"]).says(&[
             phrase,
             "ranks 0, 2 exited with status 1",
-            "ranks 0-2 on node0, node1, node2: connected to its peers, then exited",
+            "ranks 0, 2 on node0, node2: connected to its peers, then exited with status 1",
         ]);
         lab.report_of(0).is_quiet();
         lab.report_of(2).is_quiet();
@@ -137,7 +137,7 @@ fn a_master_that_never_starts() {
     lab.report()
         .names("no-listener", &[MASTER])
         .is("likely")
-        .says(&["rank 1 on node1 (pid", "started, then exited"]);
+        .says(&["rank 1 on node1 (pid", "started, then stopped by SIGTERM"]);
 }
 
 #[test]

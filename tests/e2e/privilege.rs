@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::steering::{COLLECTOR, RECORDER};
-use crate::support::user::{as_ada, granting};
-use crate::support::{Lab, Program, RANKSNOOP, in_tests, squatter, torch};
+use crate::support::steering::{COLLECTOR, RECORDER, churn};
+use crate::support::user::{add_user, as_ada, granting};
+use crate::support::{Lab, PYTHON, Program, RANKSNOOP, in_tests, squatter, torch};
 
 /// The capabilities in the table of docs/privilege.md, as a mask.
 fn documented() -> u64 {
@@ -149,4 +149,147 @@ fn a_secret_in_a_store_value_the_environment_or_the_command_line_is_in_no_captur
         let text = String::from_utf8(output.stdout).unwrap();
         assert!(text.contains("job.py") && !text.contains("hunter2"), "{text}");
     }
+}
+
+#[test]
+fn a_secret_in_the_place_of_a_script_or_a_program_is_in_no_capture() {
+    let lab = Lab::new(1);
+    fs::write(lab.path("train.py"), "import socket; socket.create_server(('', 7000))").unwrap();
+    let job = Program::new(&[PYTHON, "-mtrain", "--api-key", "hunter2"]);
+    lab.run(0, job.env("PYTHONPATH", lab.path(""))).succeeds();
+    assert!(lab.capture_text(0).contains(r#""script":"train""#));
+    assert!(!lab.capture_text(0).contains("hunter2"));
+    for word in ["TOKEN=hunter2", "URL=http://host/hunter2", "hunter2", "python --key hunter2"] {
+        lab.forget_captures();
+        lab.run(0, Program::new(&[word, "python"])).ends_with(127);
+        assert!(!lab.capture_text(0).contains("hunter2"), "{word}");
+    }
+}
+
+#[test]
+fn root_takes_no_mode_bytes_or_path_from_a_capture_that_is_a_users() {
+    for (meddling, goes_on) in [
+        ("chmod 4750 $file", true),
+        ("mv captures moved; mkdir roots; ln -s roots captures", true),
+        ("printf PLANTED | dd of=$file conv=notrunc 2>/dev/null", false),
+    ] {
+        let lab = Lab::new(1);
+        let job = Program::python(&(lab.gate("start") + &churn(4000)));
+        let wrapper =
+            [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--max-size", "256K", "--"];
+        let mut job = lab.spawn(0, job.env("RANKSNOOP_RING_BYTES", 32 << 20).under(&wrapper));
+        lab.wait_at("start");
+        let here = |script: &str| lab.sh(0, &format!("cd {}; {script}", lab.path("")));
+        let mode = here("stat -c %a captures/*");
+        here(&format!("file=$(echo captures/*); chown 4242 $file; {meddling}"));
+        lab.open("start");
+        assert_eq!(job.succeeds().contains("something else has changed it"), !goes_on);
+        let roots = here("find captures/ moved -type f -uid 0 -printf '%m\\n' 2>/dev/null || true");
+        assert_eq!(roots, if goes_on { mode } else { String::new() }, "{meddling}");
+        assert_eq!(here("ls -A roots 2>/dev/null || true"), "");
+    }
+}
+
+#[test]
+fn the_next_holder_of_a_job_processs_pid_is_not_read() {
+    let lab = Lab::new(1);
+    let script = format!(
+        "cd $TMPDIR; mkfifo ready start pid end
+         {RANKSNOOP} run --dir captures -- sh -c 'echo >ready; read _ <start; sleep 0.05 & wait; echo $! >pid; read _ <end' &
+         job=$!; read _ <ready; recorder=$(pgrep -xo {RECORDER}); kill -STOP $recorder
+         until grep -q '(stopped)' /proc/$recorder/status; do :; done
+         echo >start; read pid <pid
+         until [ $! = $pid ]; do echo $((pid - 1)) >/proc/sys/kernel/ns_last_pid; RANK=hunter2 sleep 3600 & done
+         until grep -q hunter2 /proc/$pid/environ; do :; done
+         kill -CONT $recorder; echo >end; wait $job"
+    );
+    let namespace = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-ec", &script];
+    lab.spawn(0, Program::new(&namespace)).succeeds();
+    assert!(!lab.capture_text(0).contains("hunter2"));
+}
+
+#[test]
+fn a_setting_is_read_only_from_a_file_that_the_user_can_reach() {
+    let lab = granting("internal elevate *");
+    let folder = lab.path("private");
+    lab.sh(
+        0,
+        &format!(
+            "mkdir {folder}; echo NCCL_IB_HCA=hunter2 >{folder}/conf; mkdir -m 777 {}",
+            lab.path("captures")
+        ),
+    );
+    for (mode, is_read) in [("700", false), ("750", true)] {
+        lab.sh(
+            0,
+            &format!("chgrp gpu {folder}; chmod {mode} {folder}; rm -f {}/*", lab.path("captures")),
+        );
+        let job = Program::python("socket.create_server(('', 7000)); time.sleep(0.5)");
+        let job = job.under(&["ranksnoop", "run", "--dir", &lab.path("captures"), "--"]);
+        lab.spawn(0, as_ada(&lab, job.env("NCCL_CONF_FILE", format!("{folder}/conf")))).succeeds();
+        assert_eq!(lab.capture_text(0).contains("hunter2"), is_read, "{mode}");
+    }
+}
+
+#[test]
+fn the_payload_of_a_privileged_program_is_not_its_callers_to_trace() {
+    let lab = granting("internal elevate *");
+    let python = lab.path("python");
+    let job = Program::python(
+        "s = socket.create_server(('127.0.0.1', 0)); socket.create_connection(s.getsockname()).send(b'hunter2')",
+    );
+    for (mode, is_shown) in [("755", true), ("4755", false), ("2755", false)] {
+        lab.sh(0, &format!("install -m {mode} {PYTHON} {python}"));
+        let trace = Program::new(&["ranksnoop", "trace", "-s", "99", "--", &python]);
+        let output = lab.spawn(0, as_ada(&lab, trace.args(&job.words()[1..]))).succeeds();
+        assert!(output.contains("sendto"), "{output}");
+        assert_eq!(output.contains("hunter2"), is_shown, "{mode}: {output}");
+    }
+}
+
+#[test]
+fn the_documented_rule_serves_a_wheels_copy_and_the_demo() {
+    let lab = Lab::new(1);
+    add_user(&lab);
+    let page = fs::read_to_string(in_tests("../docs/privilege.md")).unwrap();
+    let rule = page.lines().find(|line| line.contains("NOPASSWD")).unwrap();
+    let (rule, dir) = (rule.replace("%training", "%gpu"), lab.path("usr"));
+    lab.sh(0, &format!(
+        "mkdir -p {dir}/bin; cp {RANKSNOOP} {dir}/bin; mount -t overlay -o lowerdir={dir}/bin:/usr/bin none /usr/bin
+         echo '{rule}' >/etc/sudoers"
+    ));
+    let recorder = format!("ls -l /proc/$(pgrep --ns $$ --nslist net -xo {RECORDER})/exe");
+    let mut job = lab.spawn(
+        0,
+        as_ada(
+            &lab,
+            Program::new(&["ranksnoop", "run", "--", "sh", "-c", "echo ready; sleep 3600"]),
+        ),
+    );
+    job.wait_for("ready");
+    assert!(lab.sh(0, &recorder).ends_with("-> /usr/bin/ranksnoop\n"));
+    let demo =
+        lab.spawn(0, as_ada(&lab, Program::new(&["ranksnoop", "demo", "antivirus"]))).succeeds();
+    assert!(demo.contains("1 of 1 planted faults named"), "{demo}");
+}
+
+#[test]
+fn attach_for_a_user_sees_only_that_users_processes_and_writes_as_that_user() {
+    let lab = Lab::new(1);
+    add_user(&lab);
+    let rank = || squatter(0).env("RANK", 0).env("WORLD_SIZE", 2);
+    let _ranks = [rank(), as_ada(&lab, rank())].map(|rank| lab.outsider(0, rank));
+    let (netns, home) = (lab[0].netns_path(), lab.path("home"));
+    let attach = Program::new(&[RANKSNOOP, "attach", "--netns", &netns, "--user", "ada"]).args(&[
+        "--duration",
+        "1",
+        "--dir",
+        &format!("{home}/out"),
+        "--log",
+        &format!("{home}/out/log"),
+    ]);
+    assert_eq!(lab.spawn(0, attach).ends_with(3), "");
+    let log = fs::read_to_string(format!("{home}/out/log")).unwrap();
+    assert!(log.contains("attached to 1 process;") && log.contains("\ninconclusive: "), "{log}");
+    assert_eq!(lab.sh(0, &format!("stat -c %U {home}/out {home}/out/*")), "ada\n".repeat(3));
 }

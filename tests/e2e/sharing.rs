@@ -94,7 +94,39 @@ fn a_cause_that_rests_on_names_survives_redaction() {
         ranksnoop(&["report", captures.path().to_str().unwrap(), "--redact"]);
     assert_eq!((status, &*complaint), (1, ""));
     assert!(text.contains("maps its name host1.domain1.domain2.org to 127.0.1.1"), "{text}");
-    assert!(text.contains("user1_train.py"), "{text}");
+    assert!(text.contains("python program1.py"), "{text}");
+}
+
+#[test]
+fn scripts_store_keys_and_job_ids_are_in_nothing_that_is_shared() {
+    let lab = crate::support::Lab::new(1);
+    let script = lab.path("moonshot.py");
+    let code = "import torch.distributed as dist; dist.init_process_group('gloo')\n\
+        dist.distributed_c10d._get_default_store().set('moonshot/7654321', 'x'); dist.barrier()";
+    std::fs::write(&script, code).unwrap();
+    let launcher = lab.path("moonshot-launch");
+    let options = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-id $SLURM_JOB_ID";
+    let line = format!("{} {options} {script}; true", crate::support::torch("torchrun"));
+    lab.sh(0, &format!("printf '#!/bin/sh\\n%s\\n' '{line}' >{launcher}; chmod +x {launcher}"));
+    let job = crate::support::Program::new(&[&launcher]).env("PMIX_NAMESPACE", "moonshot@1");
+    lab.run(0, job.env("SLURM_JOB_ID", 7654321)).succeeds();
+    assert!(lab.capture_text(0).contains("moonshot/7654321"));
+    std::fs::write(lab.path("captures/moonshot.jsonl.zst"), "").unwrap();
+
+    let (captures, saved) = (lab.path("captures"), lab.path("saved"));
+    ranksnoop(&["report", &captures, "--redact", "--save-captures", &saved]);
+    Outcome::of(&[saved.clone().into()]).is_clean();
+    let mut shared = stored::texts(&saved).concat();
+    for format in ["text", "json", "markdown", "html"] {
+        let (_, report, warnings) =
+            ranksnoop(&["report", &captures, "--redact", "--format", format]);
+        shared += &(report + &warnings);
+    }
+    let is_word = |c: char| c.is_ascii_alphanumeric();
+    assert!(
+        !shared.contains("moonshot")
+            && !shared.split(|c| !is_word(c)).any(|word| word == "7654321")
+    );
 }
 
 /// A stored run, with the facts that its own hosts gave no occasion for.

@@ -122,7 +122,23 @@ fn the_prolog_and_epilog_record_for_a_user_without_root() {
     let lab = &cluster.lab;
     lab[1].set_hosts_file("192.168.77.1 node0\n127.0.1.1 node1\n").unwrap();
     let as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
-    cluster.srun(&as_nobody, &[]).fails();
+    let linger = "\"$@\"; status=$?; until [ -e $TMPDIR/go ]; do sleep 0.1; done; exit $status";
+    let mut job = cluster.srun(&as_nobody, &["sh", "-c", linger, "sh"]);
+    let jobs = lab.path("slurm/jobs");
+    let read_as = |uid| {
+        lab[0].sh(&format!(
+            "setpriv --reuid={uid} --regid={uid} --clear-groups cat {jobs}/1/*/report.txt"
+        ))
+    };
+    let finding = || read_as(NOBODY).is_ok_and(|text| text.contains("[loopback-advertised]"));
+    wait_until("the user can read the finding while the job hangs", finding, String::new);
+    assert!(read_as(4242).is_err());
+    let writers = format!(
+        "find /proc/[0-9]*/fd/ -lname '{jobs}/1/*' 2>/dev/null | cut -d/ -f3 | xargs ps -o uid= -p | sort -u"
+    );
+    assert_eq!(lab.sh(0, &writers).trim(), NOBODY.to_string());
+    lab.open_gate();
+    job.fails();
     wait_until(
         "the epilogs have run",
         || fs::read_dir(lab.path("slurm/run")).unwrap().count() == 0,

@@ -156,6 +156,21 @@ fn a_folder_that_hangs_stops_neither_the_job_nor_its_diagnosis() {
 }
 
 #[test]
+fn a_home_folder_that_hangs_does_not_stop_the_recording() {
+    let lab = Lab::new(1);
+    let home = lab.path("home");
+    fs::create_dir(&home).unwrap();
+    let server =
+        lab.outsider(0, Program::new(&[PYTHON, &in_tests("programs/remote_folder.py"), &home]));
+    let _hung = Stopped::new(Pid::from_raw(server.0.id() as i32));
+    let (_squatter, program) = job_with_a_fault(&lab);
+    ["start", "end"].into_iter().for_each(|gate| lab.open(gate));
+    // Python itself would look for packages there.
+    let output = lab.run(0, program.env("HOME", home).env("PYTHONNOUSERSITE", 1)).ends_with(1);
+    assert!(output.contains("error[port-in-use]") && !output.contains("cut short"), "{output}");
+}
+
+#[test]
 fn a_reader_that_has_gone_or_does_not_read_holds_up_no_job() {
     for (subcommand, gone) in [("run", true), ("run", false), ("trace", true), ("trace", false)] {
         let lab = Lab::new(1);

@@ -77,11 +77,91 @@ fn under_sudo_the_job_and_the_files_are_the_users() {
 }
 
 #[test]
+fn under_sudo_the_job_has_its_callers_environment() {
+    let lab = Lab::new(1);
+    let mut terminal = adas_shell(&lab);
+    terminal.send(
+        "export NCCL_DEBUG=INFO LD_LIBRARY_PATH=/opt/lib PYTHONPATH=/opt/py; MORE=1 env >bare
+         sudo MORE=1 bin/ranksnoop run -- env >traced; diff <(sort bare | grep -v ^_=) <(sort traced | grep -v ^_=); echo same=$?\n",
+    );
+    terminal.expect("password for ada: ").send("open\n").expect("same=0");
+    terminal.send("sudo env NCCL_DEBUG=WARN bin/ranksnoop run -- python -c 'import os, torch; print(os.environ[\"NCCL_DEBUG\"] * 2)'\n");
+    terminal.expect("WARNWARN");
+}
+
+#[test]
+fn ctrl_c_ends_a_loop_of_wrapped_commands() {
+    let lab = Lab::new(1);
+    let run = format!("{RANKSNOOP} run --dir {} --", lab.path("captures"));
+    for wrapper in ["", &run, &format!("{RANKSNOOP} trace --")] {
+        let script = format!(
+            "for n in 1 2; do {wrapper} sh -c \"echo round $n; [ $n = 2 ] || exec sleep 3600\"; done"
+        );
+        let mut shell =
+            lab.spawn(0, Program::new(&["env", "--default-signal", "bash", "-c", &script]));
+        shell.wait_for("round 1");
+        wait_until("it sleeps", || !lab.named("sleep").is_empty(), String::new);
+        killpg(shell.pid(), Signal::SIGINT).unwrap();
+        assert!(!shell.fails().contains("round 2"), "{wrapper}");
+    }
+}
+
+/// What a parent that ignores `signals` sees of a command: its output, and how it ended.
+fn seen_by_parent(lab: &Lab, signals: &str, wrapper: &[&str], script: &str) -> String {
+    let parent = Program::python(&format!(
+        "import subprocess\n\
+         ignore = lambda: [signal.signal(number, signal.SIG_IGN) for number in [{signals}]]\n\
+         print(subprocess.call(sys.argv[1:], preexec_fn=ignore, stderr=subprocess.DEVNULL))"
+    ));
+    lab.spawn(0, parent.args(wrapper).args(&Vec::from_iter(script.split('|')))).succeeds()
+}
+
+#[test]
+fn ignored_signals_and_deaths_by_signal_are_as_without_the_wrapper() {
+    let lab = Lab::new(1);
+    let wrapper = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--"];
+    for (ignored, script) in [
+        ("", "grep|Sig[BI]|/proc/self/status"),
+        ("signal.SIGCHLD, signal.SIGPIPE, signal.SIGINT, 40", "grep|Sig[BI]|/proc/self/status"),
+        ("signal.SIGCHLD", "sh|-c|exit 42"),
+        ("", "sh|-c|exit 130"),
+        ("", "sh|-c|kill -SEGV $$"),
+        ("", "sh|-c|kill -PIPE $$"),
+        ("", "sh|-c|kill -KILL $$"),
+        ("", "sh|-c|kill -40 $$"),
+    ] {
+        let [bare, wrapped] = [&[][..], &wrapper].map(|w| seen_by_parent(&lab, ignored, w, script));
+        assert_eq!(wrapped, bare, "{ignored}: {script}");
+    }
+}
+
+#[test]
+fn no_signal_that_the_job_handles_ends_the_wrapper() {
+    let lab = Lab::new(1);
+    let numbers =
+        [libc::SIGXCPU, libc::SIGXFSZ, libc::SIGABRT, libc::SIGSEGV, libc::SIGPWR, 34, 64];
+    let mut job = lab.run(0, Program::python(&format!(
+        "wanted = {numbers:?} + [15]; signal.pthread_sigmask(signal.SIG_BLOCK, wanted); print('ready')\n\
+         while (got := signal.sigwait(wanted)) != 15: print(int(got), end=' ')"
+    )));
+    let (wrapper, mut expected) = (job.wait_for("ready").pid().as_raw(), "ready\n".to_owned());
+    for target in [-wrapper, wrapper] {
+        for number in numbers {
+            // SAFETY: the call takes only integers.
+            assert_eq!(unsafe { libc::kill(target, number) }, 0);
+            expected += &format!("{number} ");
+            job.wait_for(&expected);
+        }
+    }
+    job.stop();
+    assert!(job.succeeds().starts_with(&(expected + "\n")), "{}", job.output());
+}
+
+#[test]
 fn exit_statuses() {
     let lab = Lab::new(1);
     let status = |arguments: &[&str]| lab.run(0, Program::new(arguments)).status();
     assert_eq!(status(&["sh", "-c", "exit 42"]), 42);
-    assert_eq!(status(&["sh", "-c", "kill -SEGV $$"]), 139);
     assert_eq!(status(&["no-such-program"]), 127);
     assert_eq!(status(&["/etc/passwd"]), 126);
 }

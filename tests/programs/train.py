@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import signal
 import socket
 import sys
 import time
@@ -46,6 +47,12 @@ def bulk_until_gate():
 def gate():
     print("at the gate", flush=True)
     while not os.path.exists(GATE):
+        time.sleep(0.02)
+
+
+def second_gate():
+    print("churned", flush=True)
+    while not os.path.exists(os.path.dirname(GATE) + "/again"):
         time.sleep(0.02)
 
 
@@ -122,6 +129,52 @@ def try_metrics_port():
 def crash_on_rank_1():
     if dist.get_rank() == 1:
         os.kill(os.getpid(), int(os.environ["TRAIN_SIGNAL"]))
+
+
+def fail():
+    time.sleep(dist.get_rank() * float(os.environ.get("TRAIN_STAGGER", "0")))
+    raise ValueError("no such data set")
+
+
+def fail_on_rank_1():
+    if dist.get_rank() == 1:
+        fail()
+
+
+def ignore_stop():
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def exit_0_on_stop():
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
+def work():
+    """Small all-reduces for ever, with TRAIN_COMPUTE seconds in between."""
+    started = time.monotonic()
+    while True:
+        reduce()
+        if time.monotonic() - started > float(os.environ.get("TRAIN_WARM_UP", "3")):
+            print("at work", flush=True)
+        time.sleep(float(os.environ.get("TRAIN_COMPUTE", "0.05")))
+
+
+def log_metrics():
+    """One request that its server ends, and one dial that is refused."""
+    with socket.create_connection(("127.0.0.1", 8080)) as client:
+        client.send(b"GET / HTTP/1.0\r\n\r\n")
+        while client.recv(4096):
+            pass
+    socket.socket().connect_ex(("127.0.0.1", 8081))
+
+
+def churn():
+    for _ in range(int(os.environ.get("TRAIN_THOUSANDS", "0"))):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            for _ in range(1000):
+                socket.create_connection(server.getsockname()).close()
+                server.accept()[0].close()
 
 
 def fail_at_first():

@@ -36,6 +36,12 @@ fields! {
     NamespacesNet = "nsproxy"."net_ns",
     NetInode = "net"."ns.inum",
     MmExe = "mm_struct"."exe_file",
+    TaskCredentials = "task_struct"."cred",
+    // The real and the saved uid and gid, and then the effective ones.
+    CredentialsIds = "cred"."uid",
+    CredentialsCapabilities = "cred"."cap_permitted",
+    CredentialsNamespace = "cred"."user_ns",
+    UserNamespaceLevel = "user_namespace"."level",
     FilesTable = "files_struct"."fdt",
     TableSize = "fdtable"."max_fds",
     TableFiles = "fdtable"."fd",
@@ -125,6 +131,8 @@ pub struct Config {
     pub upid_size: u32,
     /// Inode of the recorder's pid namespace, or 0 when that is the kernel's first.
     pub pid_namespace: u32,
+    /// The uid that the recorder works for.
+    pub user: u32,
     /// Non-zero if what a job's process starts is part of the job.
     pub follow_forks: u32,
     /// Non-zero if the kernel has `bpf_get_current_task_btf`, as it does from 5.11.

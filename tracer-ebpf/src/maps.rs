@@ -3,12 +3,15 @@
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray, RingBuf};
-use ranksnoop_ebpf::{Flow, Head, Kind, LOSS_SLOTS, Loss};
+use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray, Queue, RingBuf};
+use ranksnoop_ebpf::{ExitRecord, Flow, Head, Kind, LOSS_SLOTS, Loss};
 use zerocopy::FromBytes;
 
 #[map]
 static RECORDS: RingBuf = RingBuf::with_byte_size(8 << 20, 0);
+/// Exits and signals that found the ring buffer full. Who ended how must outlast any flood.
+#[map]
+static LATE_EXITS: Queue<ExitRecord> = Queue::with_max_entries(4096, 0);
 #[map]
 static LOSSES: PerCpuArray<u64> = PerCpuArray::with_max_entries(LOSS_SLOTS, 0);
 /// The job's processes: pid to launch.
@@ -36,6 +39,21 @@ pub fn count(loss: Loss) {
 pub fn launch_of(pid: u32) -> u32 {
     // SAFETY: the map is preallocated, so a value stays readable after its removal.
     unsafe { JOB.get(pid) }.copied().unwrap_or(0)
+}
+
+/// For a [`Kind::Exit`] or a [`Kind::Signal`]. A signal wakes the recorder, which reads the job's
+/// counters while its sockets are still open.
+#[inline(always)]
+pub fn emit_ending(kind: Kind, pid: u32, status: i32) {
+    // SAFETY: the helper takes no arguments and is valid in every program.
+    let head = Head { time: unsafe { bpf_ktime_get_ns() }, kind: kind as u32, pid };
+    let record = ExitRecord { head, status: status.into() };
+    let wake = if kind == Kind::Signal { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+    if RECORDS.output::<ExitRecord>(&record, wake.into()).is_err()
+        && LATE_EXITS.push(&record, 0).is_err()
+    {
+        count(Loss::RingFull);
+    }
 }
 
 /// Reserves a record, lets `fill` write it in place and submits it if `fill` returns true.

@@ -20,6 +20,8 @@ pub enum Kind {
     Task,
     /// [`ExitRecord`].
     Exit,
+    /// [`ExitRecord`], with the number of the HUP, INT or TERM that a job's process was sent.
+    Signal,
     /// [`DataRecord`], followed by the bytes.
     Sent,
     Received,
@@ -74,7 +76,7 @@ pub struct TaskRecord {
 pub struct ExitRecord {
     pub head: Head,
     /// As `wait` reports it.
-    pub status: i32,
+    pub status: i64,
 }
 
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]

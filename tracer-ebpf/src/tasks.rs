@@ -1,7 +1,8 @@
 //! Processes: who belongs to the job, and who everybody is.
 //!
 //! `sched_process_fork` runs before the child does, so no descendant escapes. Identity is taken
-//! here because a port thief can be gone before /proc is read.
+//! here because a port thief can be gone before /proc is read. `signal_generate` shows a request to
+//! stop even if it is ignored, which tells a launcher's KILL from the out-of-memory killer's.
 
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_uid_gid, bpf_probe_read_kernel_str_bytes,
@@ -9,10 +10,16 @@ use aya_ebpf::helpers::{
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use aya_log_ebpf::debug;
-use ranksnoop_ebpf::{ExitRecord, Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
+use ranksnoop_ebpf::{Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
 
 use crate::kernel::{Object, Struct, offset, setting};
-use crate::maps::{INTRODUCED, JOB, count, emit, launch_of};
+use crate::maps::{INTRODUCED, JOB, count, emit, emit_ending, launch_of};
+
+const SIGHUP: u32 = 1;
+const SIGINT: u32 = 2;
+const SIGTERM: u32 = 15;
+/// The kernel's `TRACE_SIGNAL_IGNORED`.
+const IGNORED: u32 = 1;
 
 /// How deep in nested pid namespaces the recorder may run.
 const PID_LEVELS: u64 = 6;
@@ -145,14 +152,39 @@ pub fn sched_process_exit(_: BtfTracePointContext) -> u32 {
     let pid = current_pid();
     let _ = JOB.remove(pid);
     if INTRODUCED.remove(pid).is_ok() {
-        emit(Kind::Exit, pid, |record: &mut ExitRecord, head| {
-            record.head = head;
-            record.status = match signal.get(Field::SignalExitCode) {
-                0 => task.get(Field::TaskExitCode),
-                status => status,
-            };
-            true
-        });
+        let status = match signal.get(Field::SignalExitCode) {
+            0 => task.get(Field::TaskExitCode),
+            status => status,
+        };
+        emit_ending(Kind::Exit, pid, status);
     }
     0
+}
+
+#[btf_tracepoint(function = "signal_generate")]
+pub fn signal_generate(context: BtfTracePointContext) -> u32 {
+    let (signal, result) = (context.arg::<u64>(0) as u32, context.arg::<u64>(4) as u32);
+    // Under nohup, a HUP says only that a terminal has closed.
+    if signal == SIGINT || signal == SIGTERM || signal == SIGHUP && result != IGNORED {
+        let pid = pid_of(Object(context.arg(2)));
+        if launch_of(pid) != 0 {
+            emit_ending(Kind::Signal, pid, signal as i32);
+        }
+    }
+    0
+}
+
+/// Whether the calling process has no more privilege than the user who asked.
+#[inline(always)]
+pub fn is_readable() -> bool {
+    let user = setting(|config| &config.user);
+    if user == 0 {
+        return true;
+    }
+    let credentials = Object::current_task().follow(Field::TaskCredentials);
+    let [real, saved, effective]: [u64; 3] = credentials.get(Field::CredentialsIds);
+    let namespace = credentials.follow(Field::CredentialsNamespace);
+    let has_capabilities = credentials.get::<u64>(Field::CredentialsCapabilities) != 0
+        && namespace.get::<u32>(Field::UserNamespaceLevel) == 0;
+    real as u32 == user && saved == real && effective == real && !has_capabilities
 }

@@ -18,7 +18,7 @@ use crate::data::{EAGAIN, MSGHDR_IOV, WithBytes};
 use crate::kernel::{Object, Registers, Struct, copy_from_user, user};
 use crate::maps::{count, emit, launch_of};
 use crate::sockets::{AF_INET, behind, inode_of};
-use crate::tasks::{current_pid, id_of, introduce};
+use crate::tasks::{current_pid, id_of, introduce, is_readable};
 
 /// By the kernel's own thread id. The loader sizes both maps.
 #[map]
@@ -190,7 +190,8 @@ fn report<const N: usize>(
         if pointer != 0 {
             copy_from_user(&mut record.pointed_at, pointer, size.min(24));
         }
-        let length = length.min(N as u64);
+        // What a setuid program sends and receives is not its caller's to read.
+        let length = if is_readable() { length.min(N as u64) } else { 0 };
         record.captured =
             if copy_from_user(&mut place.bytes, address, length) { length } else { 0 };
         true

@@ -81,7 +81,7 @@ fn stage(sh: &Shell, binary: &Path, prefix: &Path) -> Result<()> {
     let pages = sh.read_dir(prefix.join("share/man/man1"))?;
     cmd!(sh, "gzip -9 --no-name {pages...}").quiet().run()?;
     let docs = sh.create_dir(prefix.join("share/doc/ranksnoop"))?;
-    cmd!(sh, "cp -r README.md docs {LICENCES...} {docs}").quiet().run()?;
+    cmd!(sh, "cp -r README.md CHANGELOG.md docs {LICENCES...} {docs}").quiet().run()?;
     // Whatever the builder's umask is.
     Ok(cmd!(sh, "chmod -R u=rwX,go=rX {prefix}").quiet().run()?)
 }

@@ -100,6 +100,11 @@ impl Guest {
 
     /// Boots, runs the script as root and gives what it printed.
     pub fn run(self, script: &str) -> String {
+        self.run_with("", script)
+    }
+
+    /// The same, with more `parameters` on the kernel's command line.
+    pub fn run_with(self, parameters: &str, script: &str) -> String {
         let init = format!(
             "#!/bin/sh
              /busybox/busybox --install -s /usr/bin; export PATH=/bin:/usr/bin NO_COLOR=1
@@ -116,7 +121,7 @@ impl Guest {
             &format!(
                 "chmod 755 . init; find . ! -name initrd | cpio -o -H newc --quiet > initrd
                  timeout 1500 {qemu} -accel tcg -m 1024 -nic none -nographic -no-reboot \
-                     -kernel {}/boot/vmlinuz-* -initrd initrd -append 'console={console} quiet panic=-1 mitigations=off'",
+                     -kernel {}/boot/vmlinuz-* -initrd initrd -append 'console={console} quiet panic=-1 mitigations=off {parameters}'",
                 self.kernel.display()
             ),
         );

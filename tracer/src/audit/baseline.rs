@@ -41,17 +41,24 @@ pub struct Difference {
 }
 
 impl Baseline {
+    /// Whether the file is an audit's result, of this release or any other.
+    pub fn is_at(path: &Path) -> bool {
+        Self::document(path).is_ok()
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let file =
-            std::fs::File::open(path).and_then(|file| file.take(LARGEST).read_to_end(&mut bytes));
-        let parsed = file.map_err(Into::into).and_then(|_| Self::parse(&bytes));
-        parsed.map_err(|error| {
+        Self::document(path).and_then(Self::from_document).map_err(|error| {
             anyhow::anyhow!("cannot use {} as a baseline: {error:#}. {REMEDY}", path.display())
         })
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
+    fn document(path: &Path) -> Result<serde_json::Value> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take(LARGEST).read_to_end(&mut bytes)?;
+        Self::parse(&bytes)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<serde_json::Value> {
         // PowerShell's `>` and Notepad write UTF-16 or a byte-order mark.
         let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
             String::from_utf16_lossy(
@@ -65,10 +72,13 @@ impl Baseline {
         };
         let value: serde_json::Value =
             serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not JSON")?;
-        let schema = value["schema"]
-            .as_u64()
-            .filter(|_| value["checks"].is_array())
-            .context("it is not the result of an audit")?;
+        let is_audit = value["schema"].is_u64() && value["checks"].is_array();
+        ensure!(is_audit, "it is not the result of an audit");
+        Ok(value)
+    }
+
+    fn from_document(value: serde_json::Value) -> Result<Self> {
+        let schema = value["schema"].as_u64().unwrap_or_default();
         ensure!(
             schema <= crate::report::SCHEMA.into(),
             "it has schema {schema}, from a newer ranksnoop"

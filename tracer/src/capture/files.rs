@@ -1,20 +1,48 @@
 //! Finds the captures among the files and folders that a user names.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
+use regex_lite::Regex;
 
 use super::Capture;
-use super::reader::{read, unpacked};
+use super::reader::{HEADER_MARK, read, unpacked};
 
-/// The captures that opened, and a sentence about each file that did not open whole.
+/// A capture's name, also after a browser has numbered it or somebody has packed it again.
+static CAPTURE_NAME: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\.jsonl( ?\(\d+\))?\.zst(\.(gz|xz|bz2|zip))?$").expect("the pattern is valid")
+});
+
 #[derive(Default)]
 pub struct Loaded {
     pub captures: Vec<Capture>,
-    pub problems: Vec<String>,
+    /// What may hold a capture, and could not be read, or only in part.
+    pub unread: Vec<Unread>,
+}
+
+#[derive(Clone, serde::Serialize, schemars::JsonSchema)]
+pub struct Unread {
+    /// Null in a redacted report.
+    pub path: Option<String>,
+    pub reason: String,
+}
+
+impl Unread {
+    fn new(path: &Path, reason: impl std::fmt::Display) -> Self {
+        Self { path: Some(path.display().to_string()), reason: format!("{reason:#}") }
+    }
+}
+
+impl std::fmt::Display for Unread {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let path = self.path.as_deref().unwrap_or("a file whose name is redacted");
+        write!(f, "cannot read {path}: {}", self.reason)
+    }
 }
 
 /// Opens files, and the files in folders. Fails only if there is no capture among them.
@@ -25,69 +53,87 @@ pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
 /// As [`load`], telling `count` the number of each file that it opens, and how many there are.
 pub fn load_counting(paths: &[PathBuf], count: impl Fn(usize, usize)) -> Result<Loaded> {
     let mut loaded = Loaded::default();
+    let files: Vec<_> = paths.iter().flat_map(|path| files_in(path, &mut loaded.unread)).collect();
     let mut index_by_id = HashMap::new();
-    let mut files = Vec::new();
-    for path in paths {
-        match files_in(path) {
-            Ok(found) => files.extend(found),
-            Err(error) => {
-                loaded.problems.push(format!("cannot read {}: {error:#}", path.display()));
-            }
-        }
-    }
     for (number, file) in (1..).zip(&files) {
         count(number, files.len());
-        let (capture, damage) = match open(file) {
+        let (captures, damage) = match File::open(file).map_err(Into::into).and_then(read) {
             Ok(opened) => opened,
             Err(error) => {
-                loaded.problems.push(format!("cannot read {}: {error:#}", file.display()));
+                loaded.unread.push(Unread::new(file, error));
                 continue;
             }
         };
-        let partly = |damage| format!("{} is read only in part: {damage}", file.display());
-        loaded.problems.extend(damage.map(partly));
-        let next = loaded.captures.len();
-        let index = *index_by_id.entry(capture.header.id.clone()).or_insert(next);
-        match loaded.captures.get_mut(index) {
-            None => loaded.captures.push(capture),
-            Some(copy) if copy.events.len() < capture.events.len() => *copy = capture,
-            Some(_) => {}
-        }
-    }
-    ensure!(!loaded.captures.is_empty(), loaded.problems.join("\n"));
-    Ok(loaded)
-}
-
-/// `path` itself, or the captures in the folder and in its subfolders, whatever their names.
-fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
-    if !fs::metadata(path)?.is_dir() {
-        return Ok(vec![path.into()]);
-    }
-    let (mut files, mut folders) = (Vec::new(), vec![path.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            let path = entry.path();
-            let named_like_one = entry.file_name().to_string_lossy().ends_with(".jsonl.zst");
-            if entry.file_type()?.is_dir() {
-                folders.push(path);
-            } else if path.is_file() && (named_like_one || starts_like_one(&path)) {
-                files.push(path);
+        let partly = |damage| Unread::new(file, format!("{damage}, so it is read only in part"));
+        loaded.unread.extend(damage.map(partly));
+        for capture in captures {
+            let next = loaded.captures.len();
+            let index = *index_by_id.entry(capture.header.id.clone()).or_insert(next);
+            match loaded.captures.get_mut(index) {
+                None => loaded.captures.push(capture),
+                Some(copy) if copy.events.len() < capture.events.len() => *copy = capture,
+                Some(_) => {}
             }
         }
     }
-    ensure!(!files.is_empty(), "it holds no capture. Give the folder that `--dir` named");
+    let reasons: Vec<_> = loaded.unread.iter().map(Unread::to_string).collect();
+    ensure!(!loaded.captures.is_empty(), reasons.join("\n"));
+    Ok(loaded)
+}
+
+/// `path` itself, or what may be captures in the folder and below it, also behind links.
+fn files_in(path: &Path, unread: &mut Vec<Unread>) -> Vec<PathBuf> {
+    let (mut files, mut waiting) = (Vec::new(), vec![path.to_owned()]);
+    let (mut visited, unread_before) = (HashSet::new(), unread.len());
+    while let Some(next) = waiting.pop() {
+        let mut visit = || -> io::Result<()> {
+            let metadata = fs::metadata(&next)?;
+            if !metadata.is_dir() {
+                if next == path || metadata.is_file() && may_be_capture(&next) {
+                    files.push(next.clone());
+                }
+            } else if visited.insert((metadata.dev(), metadata.ino())) {
+                for entry in fs::read_dir(&next)? {
+                    waiting.push(entry?.path());
+                }
+            }
+            Ok(())
+        };
+        match visit() {
+            // A recorder's working copy comes and goes.
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound
+                    && next != path
+                    && !next.is_symlink() => {}
+            Err(error) => unread.push(Unread::new(&next, error)),
+            Ok(()) => {}
+        }
+    }
+    if files.is_empty() && unread.len() == unread_before {
+        unread.push(Unread::new(path, "it holds no capture. Give the folder that `--dir` named"));
+    }
     files.sort();
-    Ok(files)
+    files
 }
 
-fn starts_like_one(path: &Path) -> bool {
+/// Whether a regular file is named like a capture, or starts like one.
+pub fn is_capture(path: &Path) -> bool {
+    CAPTURE_NAME.is_match(&path.to_string_lossy()) || start_of(path).contains(HEADER_MARK)
+}
+
+/// Also an unpacked capture that is empty or garbled. Another program's JSON lines are none.
+fn may_be_capture(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let json_lines = name.trim_end_matches(".gz").ends_with(".jsonl");
+    // macOS puts such a file of attributes beside each one that it archives.
+    !name.starts_with("._")
+        && (is_capture(path) || json_lines && !start_of(path).trim_start().starts_with(['{', '[']))
+}
+
+/// Empty if it cannot be read.
+fn start_of(path: &Path) -> String {
     let mut start = Vec::new();
-    let read =
+    let _ =
         File::open(path).and_then(unpacked).and_then(|text| text.take(512).read_to_end(&mut start));
-    read.is_ok() && String::from_utf8_lossy(&start).contains("\"ranksnoop_capture\"")
-}
-
-fn open(path: &Path) -> Result<(Capture, Option<String>)> {
-    read(File::open(path)?)
+    String::from_utf8_lossy(&start).into()
 }

@@ -16,7 +16,7 @@ mod writer;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::files::{Loaded, load, load_counting};
+pub use self::files::{Loaded, Unread, is_capture, load, load_counting};
 pub use self::host::*;
 pub use self::lookup::*;
 pub use self::message::*;
@@ -53,6 +53,8 @@ number! {
     /// The inode of a network namespace.
     Netns(u32);
     Pid(u32);
+    /// Linux's number, which x86-64 and aarch64 share.
+    Signal(u8);
     Rank(u32);
 }
 
@@ -93,7 +95,7 @@ pub struct Capture {
     pub events: Vec<Event>,
     /// The file ends before the recorder did.
     pub cut_off: bool,
-    /// Some of its lines could not be read.
+    /// Lines in its middle could not be read.
     pub damaged: bool,
 }
 
@@ -121,6 +123,11 @@ pub enum Body {
     Timeout {
         launch: LaunchId,
     },
+    /// Its wrapper was sent HUP, INT or TERM.
+    Stop {
+        launch: LaunchId,
+        signal: Signal,
+    },
     LaunchEnd {
         launch: LaunchId,
         status: Option<Status>,
@@ -130,6 +137,11 @@ pub enum Body {
     Exit {
         process: ProcessId,
         status: Status,
+    },
+    /// A process of the job was sent HUP, INT or TERM.
+    Signal {
+        process: ProcessId,
+        signal: Signal,
     },
     /// What its threads were doing when the recorder attached.
     Threads {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HostTime, LaunchId, Netns, Pid, ProcessId, Rank, SocketId};
+use super::{HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId};
 
 /// Each launcher's variables for the rank, the world size and the local rank. torchrun comes
 /// first and Slurm last, because each may run inside the next.
@@ -160,10 +160,18 @@ impl Status {
 
     /// Whether it failed, as opposed to succeeding or being asked to stop.
     pub fn is_own_failure(self) -> bool {
-        // A shell or a signal handler passes a signal on as a status.
-        let asked_to_stop = [libc::SIGHUP, libc::SIGINT, libc::SIGTERM]
-            .contains(&(i32::from(self.shell_code()) - 128));
-        !self.succeeded() && !asked_to_stop
+        !self.succeeded() && self.stop_signal().is_none()
+    }
+
+    /// The HUP, INT or TERM that it ended of. A shell or a handler passes one on as a status.
+    pub fn stop_signal(self) -> Option<Signal> {
+        let number = self.shell_code().checked_sub(128)?;
+        let asks_to_stop = matches!(number.into(), libc::SIGHUP | libc::SIGINT | libc::SIGTERM);
+        asks_to_stop.then_some(Signal(number))
+    }
+
+    pub fn is_sigkill(self) -> bool {
+        i32::from(self.shell_code()) == 128 + libc::SIGKILL
     }
 
     /// As a shell reports it.
@@ -179,10 +187,14 @@ impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Code(code) => write!(f, "exited with status {code}"),
-            Self::Signal(number) => match nix::sys::signal::Signal::try_from(i32::from(number)) {
-                Ok(signal) => write!(f, "was killed by {signal}"),
-                Err(_) => write!(f, "was killed by signal {number}"),
-            },
+            Self::Signal(number) => write!(f, "was killed by {}", Signal(number).name()),
         }
+    }
+}
+
+impl Signal {
+    pub fn name(self) -> String {
+        let known = nix::sys::signal::Signal::try_from(i32::from(self.0));
+        known.map_or_else(|_| format!("signal {self}"), |signal| signal.to_string())
     }
 }

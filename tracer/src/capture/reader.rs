@@ -1,4 +1,4 @@
-//! Reads one capture. They come from strangers' bug reports, so nothing in them is trusted.
+//! Reads one file of captures. They come from strangers' bug reports, so nothing in them is trusted.
 
 use std::cell::Cell;
 use std::fmt;
@@ -9,6 +9,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::{Body, Capture, Event, FORMAT, Header};
 
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// Only a header has this, since within a string its quotes would be escaped.
+pub const HEADER_MARK: &str = "\"ranksnoop_capture\"";
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const LONGEST_LINE: u64 = 4 << 20;
 /// Unpacked text may be this many times what has been read of the file, beyond a first
@@ -22,48 +25,98 @@ const NO_CAPTURE: &str = "it is not a ranksnoop capture. Give the .jsonl.zst fil
                           `ranksnoop run` wrote, or their folder";
 
 pub fn unpacked<'a>(file: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
-    let mut file = BufReader::new(file);
+    let mut file: Box<dyn BufRead> = Box::new(BufReader::new(file));
+    if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
+        file = Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(file)));
+    }
     Ok(if file.fill_buf()?.starts_with(&ZSTD_MAGIC) {
         let mut decoder = zstd::Decoder::with_buffer(file)?;
         decoder.window_log_max(WINDOW_LOG)?;
         Box::new(BufReader::new(decoder))
     } else {
-        Box::new(file)
+        file
     })
 }
 
-/// The capture, and what was wrong with the part that could not be read.
-pub fn read(file: impl Read) -> Result<(Capture, Option<String>)> {
+/// The captures, which are several where files were joined, and what was wrong with the part that
+/// could not be read.
+pub fn read(file: impl Read) -> Result<(Vec<Capture>, Option<String>)> {
     let taken = &Cell::new(0);
     let text = unpacked(Counted { file, taken })?;
     let mut lines = Lines { text, line: Vec::new(), number: 0, taken, given: 0 };
-    let header = header(&mut lines)?;
-    let (mut events, mut damage) = (Vec::<Event>::new(), None);
+    let first = match lines.next() {
+        Err(error) if error.is::<HugeWindow>() => return Err(error),
+        line => line.ok().flatten().context(NO_CAPTURE)?,
+    };
+    let (mut finished, mut current, mut damage) = (Vec::new(), Part::new(header(first)?), None);
     loop {
-        match lines.next() {
+        let line = match lines.next() {
             Ok(None) => break,
-            Ok(Some(line)) => match serde_json::from_slice(line) {
-                Ok(event) => events.push(event),
-                Err(_) => {
-                    damage.get_or_insert(format!("line {} is damaged", lines.number));
-                }
-            },
+            Ok(Some(line)) => line,
             Err(error) if error.is::<io::Error>() => {
                 damage.get_or_insert(format!("it breaks off at line {}", lines.number));
                 break;
             }
             Err(error) => return Err(error),
+        };
+        if current.add(line) {
+            continue;
+        }
+        let (rest, next) = split_at_header(line);
+        let whole = next.is_some() && (rest.is_empty() || current.add(rest));
+        current.damaged_line |= !whole;
+        if let Some(header) = next {
+            finished.push(std::mem::replace(&mut current, Part::new(header)).finish());
+        }
+        if !whole {
+            damage.get_or_insert(format!("line {} is damaged", lines.number));
         }
     }
-    let cut_off = damage.is_some() || events.last().is_none_or(|last| last.body != Body::End);
-    Ok((Capture { header, events, cut_off, damaged: damage.is_some() }, damage))
+    finished.push(current.finish());
+    Ok((finished, damage))
 }
 
-fn header(lines: &mut Lines) -> Result<Header> {
-    let line = match lines.next() {
-        Err(error) if error.is::<HugeWindow>() => return Err(error),
-        line => line.ok().flatten().context(NO_CAPTURE)?,
-    };
+/// A capture that is being read.
+struct Part {
+    capture: Capture,
+    damaged_line: bool,
+}
+
+impl Part {
+    fn new(header: Header) -> Self {
+        let capture = Capture { header, events: Vec::new(), cut_off: false, damaged: false };
+        Self { capture, damaged_line: false }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.capture.events.last().is_some_and(|last| last.body == Body::End)
+    }
+
+    /// Returns whether the line was an event of this capture. What follows its end is another's.
+    fn add(&mut self, line: &[u8]) -> bool {
+        if self.has_ended() {
+            return false;
+        }
+        let Ok(event) = serde_json::from_slice::<Event>(line) else { return false };
+        self.capture.damaged |= self.damaged_line;
+        self.capture.events.push(event);
+        true
+    }
+
+    fn finish(self) -> Capture {
+        Capture { cut_off: self.capture.damaged || !self.has_ended(), ..self.capture }
+    }
+}
+
+/// A joined file's header shares its line with the previous file's end, if that had no newline.
+fn split_at_header(line: &[u8]) -> (&[u8], Option<Header>) {
+    let mark = line.windows(HEADER_MARK.len()).position(|text| text == HEADER_MARK.as_bytes());
+    let start = mark.and_then(|mark| line[..mark].iter().rposition(|byte| *byte == b'{'));
+    let Some((rest, next)) = start.map(|start| line.split_at(start)) else { return (line, None) };
+    (rest.strip_suffix(BYTE_ORDER_MARK).unwrap_or(rest), header(next).ok())
+}
+
+fn header(line: &[u8]) -> Result<Header> {
     if line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff") {
         bail!("it is UTF-16 text. Give the original .jsonl.zst file, or save it as UTF-8");
     }
@@ -154,7 +207,13 @@ mod tests {
     );
 
     fn parse(bytes: &[u8]) -> Result<(Capture, Option<String>)> {
-        read(bytes)
+        read(bytes).map(|(mut captures, damage)| (captures.remove(0), damage))
+    }
+
+    fn gzipped(bytes: &[u8]) -> Vec<u8> {
+        let mut packed = Vec::new();
+        flate2::read::GzEncoder::new(bytes, Default::default()).read_to_end(&mut packed).unwrap();
+        packed
     }
 
     fn packed(text: &str) -> Vec<u8> {
@@ -164,12 +223,30 @@ mod tests {
     #[test]
     fn packed_unpacked_and_resaved_files_read_alike() {
         let resaved = format!("\u{feff}{}\r\n", TEXT.replace('\n', "\r\n"));
-        for bytes in [packed(TEXT), TEXT.into(), resaved.into(), TEXT.trim_end().into()] {
-            let (capture, damage) = parse(&bytes).unwrap();
-            let bodies: Vec<_> = capture.events.into_iter().map(|event| event.body).collect();
-            assert_eq!(bodies, [Body::Tick, Body::Unknown, Body::End]);
-            assert_eq!((capture.cut_off, damage), (false, None));
+        let forms = [packed(TEXT), TEXT.into(), resaved.into(), TEXT.trim_end().into()];
+        for bytes in forms.iter().flat_map(|form| [form.clone(), gzipped(form)]) {
+            for copies in [1, 3] {
+                let (captures, damage) = read(&*bytes.repeat(copies)).unwrap();
+                assert_eq!((captures.len(), damage), (copies, None));
+                for capture in captures {
+                    let bodies: Vec<_> = capture.events.into_iter().map(|one| one.body).collect();
+                    assert_eq!(bodies, [Body::Tick, Body::Unknown, Body::End]);
+                    assert!(!capture.cut_off);
+                }
+            }
         }
+    }
+
+    #[test]
+    fn a_joined_capture_never_gets_its_neighbours_events() {
+        let (captures, damage) = read([&TEXT[..TEXT.len() - 5], TEXT].concat().as_bytes()).unwrap();
+        let states = captures.iter().map(|capture| (capture.events.len(), capture.cut_off));
+        assert_eq!(Vec::from_iter(states), [(2, true), (3, false)]);
+        assert!(damage.is_some());
+
+        let (captures, damage) = read([TEXT, &TEXT[9..]].concat().as_bytes()).unwrap();
+        assert_eq!((captures.len(), captures[0].events.len()), (1, 3));
+        assert!(damage.is_some());
     }
 
     #[test]
@@ -251,7 +328,8 @@ mod tests {
             damaged.extend(junk.into_iter().filter(|byte| *byte != b'\n').chain([0]));
             events.remove(index);
             let (capture, damage) = parse(&lines.join(&b'\n')).unwrap();
-            prop_assert!(capture.events == events && capture.cut_off && capture.damaged);
+            prop_assert!(capture.events == events && capture.cut_off);
+            prop_assert_eq!(capture.damaged, index < events.len());
             prop_assert_eq!(damage, Some(format!("line {} is damaged", index + 2)));
         }
 

@@ -93,6 +93,9 @@ pub enum Change {
         bytes: Bytes,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         stall: Option<Stall>,
+        /// The latest that readings have shown, which may be long ago.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        movement: Option<Movement>,
     },
     /// A periodic reading of a listener's accept queue. `drops` counts the packets it turned away.
     Queue {
@@ -158,6 +161,20 @@ pub struct Bytes {
     pub arrived: u64,
     /// Taken from the kernel by the owner.
     pub read: u64,
+}
+
+/// Payload that was acknowledged or arrived between two readings of a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Movement {
+    pub bytes: u64,
+    /// From the end of the previous movement to the end of this one.
+    pub span_ms: u32,
+    /// From its end to this reading.
+    pub idle_ms: u32,
+    /// How long the connection usually pauses: the second longest of its last eight pauses.
+    pub pause_ms: u32,
+    /// Nothing has moved since the previous reading.
+    pub over: bool,
 }
 
 /// Bytes wait to be acknowledged, the peer has room for them, and nothing moves.

@@ -78,9 +78,17 @@ impl Thinning {
             Body::Exit { process, .. } => {
                 return drop(self.needed.remove(&Subject::Process(*process)));
             }
-            Body::Launch { .. } | Body::Timeout { .. } | Body::LaunchEnd { .. } => {
-                Subject::Launches
+            Body::Signal { process, .. } => {
+                let events = self.needed.entry(Subject::Process(*process)).or_default();
+                if events.len() >= MOST_EVENTS_OF_ONE {
+                    events.pop();
+                }
+                return events.push(event.clone());
             }
+            Body::Launch { .. }
+            | Body::Timeout { .. }
+            | Body::Stop { .. }
+            | Body::LaunchEnd { .. } => Subject::Launches,
             Body::Lost { stage, count } => return self.add_loss(event, *stage, *count),
             Body::Socket { socket, change } => return self.note_socket(event, *socket, change),
             _ => return,
@@ -90,11 +98,11 @@ impl Thinning {
 
     fn add_loss(&mut self, event: &Event, stage: LossStage, more: u64) {
         let losses = self.needed.entry(Subject::Losses).or_default();
-        match losses.iter_mut().find_map(|known| match &mut known.body {
-            Body::Lost { stage: known, count } if *known == stage => Some(count),
+        match losses.iter_mut().find_map(|Event { t, body }| match body {
+            Body::Lost { stage: known, count } if *known == stage => Some((t, count)),
             _ => None,
         }) {
-            Some(count) => *count += more,
+            Some((t, count)) => (*t, *count) = (event.t, *count + more),
             None => losses.push(event.clone()),
         }
     }

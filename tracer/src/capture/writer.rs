@@ -1,18 +1,26 @@
 //! Writes a capture as a series of complete zstd frames, so that any prefix of them opens.
+//!
+//! The writer may be root, and the file may come to be somebody else's. So its bytes, its mode and
+//! its path are never taken on trust once it exists.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
 use super::thinning::Cut;
 use super::{Event, Header, LossStage, Thinning};
 
 pub struct Writer {
-    file: File,
+    file: Hashed<File>,
+    /// Held open, since its path may come to lead elsewhere.
+    folder: File,
+    name: String,
     path: PathBuf,
-    size: u64,
     thinning: Thinning,
 }
 
@@ -23,17 +31,14 @@ impl Writer {
     /// Creates `HOST-TIME-RANDOM.jsonl.zst` in `dir`.
     pub fn create(dir: &Path, host: &str, header: &Header, limit: u64) -> io::Result<Self> {
         let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        let host = host.replace(|c| !plain(c), "_");
         let time = header.wall_clock.strftime("%Y%m%dT%H%M%SZ");
-        let path = dir.join(format!("{}-{time}-{}.jsonl.zst", host.trim_matches('.'), header.id));
-        let (mut file, first) = (File::create_new(&path)?, frame(&[header])?);
-        file.write_all(&first).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
-        Ok(Self {
-            file,
-            path,
-            size: first.len() as u64,
-            thinning: Thinning::new(limit, LossStage::SizeLimit),
-        })
+        let name = format!("{}-{time}-{}.jsonl.zst", host.trim_matches('.'), header.id);
+        let name = name.replace(|c| !plain(c), "_");
+        let folder = File::options().read(true).custom_flags(libc::O_PATH).open(dir)?;
+        let path = dir.join(&name);
+        let mut file = Hashed::new(File::create_new(&path)?);
+        file.write_all(&frame(&[header])?).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+        Ok(Self { file, folder, name, path, thinning: Thinning::new(limit, LossStage::SizeLimit) })
     }
 
     pub fn path(&self) -> &Path {
@@ -42,11 +47,9 @@ impl Writer {
 
     pub fn write(&mut self, events: &[Event]) -> io::Result<()> {
         for events in events.chunks(EVENTS_PER_FRAME) {
-            let bytes = frame(events)?;
-            self.file.write_all(&bytes)?;
-            self.size += bytes.len() as u64;
+            self.file.write_all(&frame(events)?)?;
             events.iter().for_each(|event| self.thinning.note(event));
-            if let Some(cut) = self.thinning.cut(self.size) {
+            if let Some(cut) = self.thinning.cut(self.file.size) {
                 self.apply(cut)?;
             }
         }
@@ -55,17 +58,59 @@ impl Writer {
 
     /// Through a copy, so that the file opens at every moment.
     fn apply(&mut self, Cut { head, bridge, tail }: Cut) -> io::Result<()> {
-        let mut copy =
-            tempfile::NamedTempFile::new_in(self.path.parent().unwrap_or(Path::new(".")))?;
-        copy.as_file().set_permissions(self.file.metadata()?.permissions())?;
-        self.file.rewind()?;
-        io::copy(&mut (&self.file).take(head), &mut copy)?;
+        let folder = PathBuf::from(format!("/proc/self/fd/{}", self.folder.as_raw_fd()));
+        // The umask applies, as it did to the first file. Readers pass over this prefix.
+        let mode = Permissions::from_mode(0o666);
+        let mut copy = Hashed::new(
+            tempfile::Builder::new().prefix("._").permissions(mode).tempfile_in(&folder)?,
+        );
+        self.file.inner.rewind()?;
+        let mut old = Hashed::new(&self.file.inner);
+        io::copy(&mut (&mut old).take(head), &mut copy)?;
         copy.write_all(&frame(&bridge)?)?;
-        self.file.seek(SeekFrom::Start(tail))?;
-        io::copy(&mut self.file, &mut copy)?;
-        self.file = copy.persist(&self.path)?;
-        self.size = self.file.stream_position()?;
+        io::copy(&mut (&mut old).take(tail - head), &mut io::sink())?;
+        io::copy(&mut (&mut old).take(self.file.size - tail), &mut copy)?;
+        if old.hash.finalize() != self.file.hash.clone().finalize() {
+            return Err(io::Error::other("something else has changed it"));
+        }
+        let Hashed { inner, hash, size } = copy;
+        self.file = Hashed { inner: inner.persist(folder.join(&self.name))?, hash, size };
         Ok(())
+    }
+}
+
+/// A file, with the hash and the count of the bytes that have passed to or from it.
+struct Hashed<F> {
+    inner: F,
+    hash: Sha256,
+    size: u64,
+}
+
+impl<F> Hashed<F> {
+    fn new(inner: F) -> Self {
+        Self { inner, hash: Sha256::new(), size: 0 }
+    }
+
+    fn passed(&mut self, bytes: &[u8]) -> usize {
+        self.hash.update(bytes);
+        self.size += bytes.len() as u64;
+        bytes.len()
+    }
+}
+
+impl<F: Read> Read for Hashed<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.inner.read(buffer).map(|length| self.passed(&buffer[..length]))
+    }
+}
+
+impl<F: Write> Write for Hashed<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.inner.write(bytes).map(|length| self.passed(&bytes[..length]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
     }
 }
 
@@ -75,5 +120,7 @@ fn frame(values: &[impl Serialize]) -> io::Result<Vec<u8>> {
         serde_json::to_writer(&mut lines, value)?;
         lines.push(b'\n');
     }
-    zstd::bulk::compress(&lines, 1)
+    let mut compressor = zstd::bulk::Compressor::new(1)?;
+    compressor.include_checksum(true)?;
+    compressor.compress(&lines)
 }

@@ -1,17 +1,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 
-use super::output::Output;
+use super::output::{Output, output_file};
 use super::{Folder, SizeLimit};
 use crate::capture::Pid;
 use crate::failure::Usage;
 use crate::record::protocol::{Hooks, Selection};
 use crate::report::Report;
+use crate::session::account::Account;
 use crate::session::attachment::Attachment;
-use crate::session::places;
+use crate::session::{places, privilege};
 
 /// Record and diagnose what is already running, starting from a snapshot
 #[derive(Args)]
@@ -26,6 +27,12 @@ pub struct Attach {
     /// Hook no system call, for leaving on. It sees no messages, failed binds or DNS
     #[arg(long)]
     light: bool,
+    /// For root: record only this user's processes, and write every file as that user
+    #[arg(long, value_name = "NAME|UID", value_parser = Account::parse)]
+    user: Option<Account>,
+    /// Append all that would be printed to this file
+    #[arg(long, value_name = "FILE", value_parser = output_file())]
+    log: Option<PathBuf>,
     #[command(flatten)]
     folder: Folder,
     #[command(flatten)]
@@ -56,11 +63,19 @@ struct Target {
 
 impl Attach {
     pub fn run(self, verbose: bool) -> Result<u8> {
+        if self.user.is_some() && !privilege::is_root() {
+            return Err(Usage(anyhow!(
+                "only root can use --user. Leave it out to record your own processes"
+            ))
+            .into());
+        }
         let journal = Attachment {
             selection: self.target.selection().map_err(Usage)?,
             hooks: if self.light { Hooks::Light } else { Hooks::Full },
             duration: self.duration,
             dir: &self.folder.dir,
+            user: self.user,
+            log: self.log.as_deref(),
             max_bytes: self.limit.max_size,
             verbose,
         }

@@ -1,12 +1,12 @@
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Result, anyhow};
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use crate::lab::scenes::{Fault, Scene};
 use crate::report::terminal::{self, BOLD, DIM, GREEN, RED};
 use crate::report::text;
-use crate::session::privilege;
+use crate::session::{privilege, sudo};
 
 /// Plant faults in throwaway network namespaces and diagnose them. Needs no GPU or PyTorch
 #[derive(Args)]
@@ -24,14 +24,30 @@ impl Demo {
         }))
     }
 
+    /// For `internal elevate`. A sudo rule lets any user get here, so nothing of theirs is kept.
+    pub fn run_for_anyone(self) -> Result<u8> {
+        let mut demo = std::process::Command::new(std::env::current_exe()?);
+        demo.args(self.arguments()).current_dir("/").env_clear();
+        demo.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        demo.envs(std::env::vars_os().filter(|(name, _)| name == "TERM" || name == "NO_COLOR"));
+        // sudo passes on much of its caller's umask.
+        nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+        Err(demo.exec().into())
+    }
+
+    fn arguments(&self) -> Vec<String> {
+        let fault = self.fault.and_then(|fault| Some(fault.to_possible_value()?.get_name().into()));
+        ["demo".into()].into_iter().chain(fault).collect()
+    }
+
     fn play(self) -> Result<bool> {
         if !privilege::is_root() {
-            let _not_found = privilege::sudo()?.args(std::env::args_os().skip(1)).exec();
-            return Err(anyhow!(privilege::NO_SUDO));
+            let arguments = self.arguments();
+            let _not_found =
+                sudo::elevate(&Vec::from_iter(arguments.iter().map(String::as_str)))?.exec();
+            return Err(anyhow!(sudo::MISSING));
         }
-        let faults = self
-            .fault
-            .map_or(<Fault as clap::ValueEnum>::value_variants().to_vec(), |fault| vec![fault]);
+        let faults = self.fault.map_or(Fault::value_variants().to_vec(), |fault| vec![fault]);
         let mut named = 0;
         for fault in &faults {
             let Scene { code, story, .. } = fault.scene();

@@ -13,12 +13,12 @@ use crate::session::{collector, privilege, signals};
 /// The processes that ranksnoop starts for itself. These are no interface, and may change.
 #[derive(Subcommand)]
 pub enum Internal {
-    /// Under sudo: call back at this abstract socket, and leave a recorder on it
-    Elevate {
-        name: String,
-    },
+    #[command(subcommand)]
+    Elevate(Elevated),
     /// Standard input is the collector
-    Record,
+    Record {
+        for_user: Option<u32>,
+    },
     /// Standard input is the recorder, and standard output the wrappers' listener
     Collect {
         dir: PathBuf,
@@ -41,6 +41,16 @@ pub enum Internal {
     Act(Actor),
 }
 
+/// All that the documented sudo rule lets a user run as root.
+#[derive(Subcommand)]
+pub enum Elevated {
+    /// Call back at this abstract socket, and leave a recorder on it
+    Record {
+        name: String,
+    },
+    Demo(super::demo::Demo),
+}
+
 impl Internal {
     pub fn run(self, verbose: bool) -> Result<u8> {
         // Otherwise it is called `exe`, after the link that it was started through.
@@ -49,12 +59,13 @@ impl Internal {
         }
         let input = || stdin().as_fd().try_clone_to_owned();
         match self {
-            Self::Elevate { name } => privilege::elevate(&name)?,
-            Self::Record => {
+            Self::Elevate(Elevated::Record { name }) => privilege::elevate(&name)?,
+            Self::Elevate(Elevated::Demo(demo)) => return demo.run_for_anyone(),
+            Self::Record { for_user } => {
                 nix::sys::prctl::set_name(c"ranksnoop-rec")?;
                 signals::withstand()?;
                 capabilities::drop_the_rest()?;
-                server::serve(input()?.into())?;
+                server::serve(input()?.into(), for_user)?;
             }
             Self::Collect { dir, max_bytes } => {
                 nix::sys::prctl::set_name(c"ranksnoop-col")?;

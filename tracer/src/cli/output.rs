@@ -4,9 +4,12 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
+use crate::audit::baseline::Baseline;
+use crate::capture;
 use crate::failure::Usage;
 use crate::report::section::Section;
 use crate::report::{Report, html, markdown, terminal, text};
@@ -26,8 +29,20 @@ pub struct Output {
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
     /// Write to this file instead of standard output
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = output_file())]
     output: Option<PathBuf>,
+}
+
+/// Refuses a file that cannot be made again, before any work is done.
+pub fn output_file() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| {
+        let kind = match path.is_file() {
+            true if capture::is_capture(&path) => "a capture",
+            true if Baseline::is_at(&path) => "an audit baseline",
+            _ => return Ok(path),
+        };
+        Err(format!("it is {kind}, which would be lost. Name another file to write to"))
+    })
 }
 
 impl Output {

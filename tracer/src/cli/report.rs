@@ -21,7 +21,7 @@ pub struct Report {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     output: Output,
-    /// Replace host names, users, folders and addresses with aliases
+    /// Replace host names, users, folders, addresses, scripts, job ids and store keys with aliases
     #[arg(long)]
     redact: bool,
     /// Write the redacted captures into this folder too
@@ -33,26 +33,31 @@ impl Report {
     pub fn run(self) -> Result<u8> {
         let meter = Meter::start();
         let reading = |number, all| meter.show(format!("reading capture {number} of {all}"));
-        let capture::Loaded { mut captures, mut problems } =
+        let capture::Loaded { mut captures, mut unread } =
             capture::load_counting(&self.paths, reading).map_err(Usage)?;
         meter.show(format!("joining {}", words::count(captures.len(), "capture")));
         let mut report = report::Report::of(&captures);
+        let mut changed = false;
         if self.redact {
             meter.show("redacting".into());
             redact::redact(&mut captures);
             let original = std::mem::replace(&mut report, report::Report::of(&captures));
-            problems.extend((diagnosis(&original) != diagnosis(&report)).then(|| {
-                "redaction changed the findings; compare with a report made without --redact \
-                 before you share this one"
-                    .into()
-            }));
+            changed = diagnosis(&original) != diagnosis(&report);
+            unread.iter_mut().for_each(|unread| unread.path = None);
         }
         if let Some(dir) = &self.save_captures {
             meter.show("saving the redacted captures".into());
             save(&captures, dir)?;
         }
         drop(meter);
-        problems.iter().for_each(|problem| terminal::warn(problem));
+        unread.iter().for_each(|unread| terminal::warn(&unread.to_string()));
+        if changed {
+            terminal::warn(
+                "redaction changed the findings; compare with a report made without --redact \
+                 before you share this one",
+            );
+        }
+        report.note_unread(unread);
         self.output.write(&report, &[], &())
     }
 }

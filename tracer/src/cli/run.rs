@@ -5,6 +5,7 @@ use clap::Args;
 
 use super::{Folder, SizeLimit};
 use crate::session::Session;
+use crate::session::privilege::{self, Reach};
 use crate::session::wrapped::{self, Wrapping};
 
 /// Launch a command and record it. Findings go to stderr as they become known
@@ -24,8 +25,10 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, verbose: bool) -> Result<u8> {
+        let recorder = privilege::recorder_under_sudo(Reach::Caller)?;
         let name = wrapped::name_of(&self.command);
         let session = self.wrapping.tolerate(Session::join(
+            recorder,
             &self.folder.dir,
             &name,
             self.limit.max_size,
@@ -35,6 +38,6 @@ impl Run {
             self.wrapping.run(&self.command, || session.iter().for_each(Session::time_out))?;
         let leave = if ending.started { Session::leave } else { Session::withdraw };
         session.into_iter().for_each(|session| leave(session, ending.status));
-        Ok(ending.exit_status)
+        Ok(ending.pass_on())
     }
 }

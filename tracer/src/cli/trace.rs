@@ -5,6 +5,7 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::capture::Pid;
+use crate::session::privilege::{self, Reach};
 use crate::session::wrapped::{self, Wrapping};
 use crate::trace::filter::Filter;
 use crate::trace::lines::Style;
@@ -22,7 +23,7 @@ pub struct Trace {
     #[arg(short, long)]
     follow_forks: bool,
     /// Write to this file
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = super::output::output_file())]
     output: Option<PathBuf>,
     /// Count calls, errors and time, and print only a summary
     #[arg(short = 'c', long)]
@@ -45,15 +46,19 @@ impl Trace {
         let Self { follow_forks, output, summary_only, string_limit: bytes, style, filter, .. } =
             self;
         let options = Options { follow_forks, output, summary_only, bytes, style, filter, verbose };
+        let reach = if self.command.is_empty() { Reach::Everyone } else { Reach::Caller };
+        let recorder = privilege::recorder_under_sudo(reach)?;
         if self.command.is_empty() {
-            return Tracer::start(options)?.watch(&self.pid, self.wrapping.timeout).map(|()| 0);
+            return Tracer::start(recorder, options)?
+                .watch(&self.pid, self.wrapping.timeout)
+                .map(|()| 0);
         }
         let name = wrapped::name_of(&self.command);
-        let tracing = self
-            .wrapping
-            .tolerate(Tracer::start(options).and_then(|tracer| tracer.follow_children(name)))?;
+        let tracing = self.wrapping.tolerate(
+            Tracer::start(recorder, options).and_then(|tracer| tracer.follow_children(name)),
+        )?;
         let ending = self.wrapping.run(&self.command, || ())?;
         tracing.into_iter().for_each(|finish| finish());
-        Ok(ending.exit_status)
+        Ok(ending.pass_on())
     }
 }

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 
 use super::clock::{self, Clock};
 use super::{
-    Flow, Host, HostRef, JobRef, Launch, LaunchRef, Model, Moment, PortUse, Process, ProcessRef,
-    Shortage, Socket, SocketRef,
+    Flow, Gap, Host, HostRef, JobRef, Launch, LaunchRef, Model, Moment, PortUse, Process,
+    ProcessRef, Shortage, Socket, SocketRef,
 };
 use crate::capture::{
-    Body, Capture, Change, Event, LaunchId, Netns, ProcessFacts, ProcessId, SocketId, Traffic,
+    Body, Capture, Change, Event, LaunchId, LossStage, Netns, ProcessFacts, ProcessId, SocketId,
+    Traffic,
 };
 
 pub fn read(captures: &[&Capture]) -> Model {
@@ -27,7 +28,7 @@ pub fn read(captures: &[&Capture]) -> Model {
             processes: HashMap::new(),
             sockets: HashMap::new(),
             traffic: BTreeMap::new(),
-            lost: 0,
+            gaps: Vec::new(),
             watched_until: clock.at(capture.header.t),
         };
         for event in &capture.events {
@@ -128,7 +129,7 @@ struct Reader<'a, 'c> {
     processes: HashMap<ProcessId, ProcessRef>,
     sockets: HashMap<SocketId, SocketRef>,
     traffic: BTreeMap<(Netns, IpAddr, IpAddr), (Moment, &'c Traffic)>,
-    lost: u64,
+    gaps: Vec<Gap>,
     watched_until: Moment,
 }
 
@@ -142,7 +143,7 @@ impl<'c> Reader<'_, 'c> {
                 kernel: self.capture.header.kernel.clone(),
                 facts: None,
                 watched_until: Moment::LONG_AGO,
-                gaps: false,
+                gaps: Vec::new(),
                 depth: self.capture.header.depth,
                 port_uses: Vec::new(),
             });
@@ -174,11 +175,18 @@ impl<'c> Reader<'_, 'c> {
                     attached: *attached,
                     started: at,
                     timed_out: None,
+                    signals: Vec::new(),
                     end: None,
                 });
             }
             Body::Timeout { launch } => {
                 self.model[*self.launches.get(launch)?].timed_out = Some(at)
+            }
+            Body::Stop { launch, signal } => {
+                self.model[*self.launches.get(launch)?].signals.push((at, *signal))
+            }
+            Body::Signal { process, signal } => {
+                self.model[*self.processes.get(process)?].signals.push((at, *signal))
             }
             Body::LaunchEnd { launch, status } => {
                 self.model[*self.launches.get(launch)?].end = Some((at, *status))
@@ -210,7 +218,10 @@ impl<'c> Reader<'_, 'c> {
                 self.traffic.insert((traffic.netns, traffic.from, traffic.to), (at, traffic));
             }
             Body::Lost { stage, count } => {
-                self.lost = self.lost.saturating_add(*count);
+                // A tick comes after the count of all that was lost before it.
+                let thinned = matches!(stage, LossStage::SizeLimit | LossStage::LiveDiagnosis);
+                self.gaps.push(Gap { from: self.watched_until, until: at, thinned });
+                self.model.lost_events = self.model.lost_events.saturating_add(*count);
                 let total = self.model.lost_by_stage.entry(*stage).or_default();
                 *total = total.saturating_add(*count);
             }
@@ -239,6 +250,7 @@ impl<'c> Reader<'_, 'c> {
             parent: None,
             started,
             exit: None,
+            signals: Vec::new(),
             sockets: Vec::new(),
             member: None,
             threads: Vec::new(),
@@ -266,7 +278,10 @@ impl<'c> Reader<'_, 'c> {
         Some(())
     }
 
-    fn finish(self) {
+    fn finish(mut self) {
+        if self.capture.damaged {
+            self.gaps.push(Gap { from: Moment::LONG_AGO, until: Moment::NEVER, thinned: false });
+        }
         for (at, traffic) in self.traffic.values() {
             let flow =
                 |socket: &SocketRef| Flow { at: *at, socket: *socket, totals: (*traffic).clone() };
@@ -286,9 +301,8 @@ impl<'c> Reader<'_, 'c> {
             let host = &mut self.model[key];
             host.watched_until = host.watched_until.max(self.watched_until);
             host.depth = host.depth.min(self.capture.header.depth);
-            host.gaps |= self.lost > 0 || self.capture.damaged;
+            host.gaps.extend(&self.gaps);
         }
-        self.model.lost_events = self.model.lost_events.saturating_add(self.lost);
         self.model.cut_off |= self.capture.cut_off;
     }
 }

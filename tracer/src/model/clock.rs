@@ -12,6 +12,7 @@ pub struct Moment(i64);
 
 impl Moment {
     pub const LONG_AGO: Self = Self(i64::MIN);
+    pub const NEVER: Self = Self(i64::MAX);
 
     /// To the microsecond.
     pub fn seconds(self) -> f64 {

@@ -26,7 +26,7 @@ impl Gathering<'_> {
             matches!(message, Message::NcclCheckIn { several_roots: true, .. })
         });
         // A smaller group numbers its ranks differently from the job.
-        if model[server.host].gaps
+        if model[server.host].has_gap_since(self.arrivals.first()?.at)
             || world_size > LARGEST_WORLD
             || model.succeeded(self.job)
             || shared_out

@@ -13,10 +13,18 @@ pub struct Host {
     pub facts: Option<HostFacts>,
     /// The capture holds everything up to this moment.
     pub watched_until: Moment,
-    /// Events were lost, so nothing can be proven from what is absent.
-    pub gaps: bool,
+    pub gaps: Vec<Gap>,
     pub depth: Depth,
     pub port_uses: Vec<PortUse>,
+}
+
+/// An interval in which events were lost, so that nothing in it can be proven from what is absent.
+#[derive(Clone, Copy)]
+pub struct Gap {
+    pub from: Moment,
+    pub until: Moment,
+    /// They were dropped for a size limit, which spares the exits and the sockets that outlive it.
+    pub thinned: bool,
 }
 
 /// How many of the ephemeral ports were taken.
@@ -36,6 +44,23 @@ pub enum Place {
 }
 
 impl Host {
+    fn gaps_between(&self, from: Moment, until: Moment) -> impl Iterator<Item = &Gap> {
+        self.gaps.iter().filter(move |gap| gap.from < until && from <= gap.until)
+    }
+
+    pub fn has_gap(&self, from: Moment, until: Moment) -> bool {
+        self.gaps_between(from, until).next().is_some()
+    }
+
+    pub fn has_gap_since(&self, from: Moment) -> bool {
+        self.has_gap(from, Moment::NEVER)
+    }
+
+    /// Whether it has a gap that may hide even what happened to a lasting socket or process.
+    pub fn was_blind(&self, from: Moment, until: Moment) -> bool {
+        self.gaps_between(from, until).any(|gap| !gap.thinned)
+    }
+
     pub fn interfaces(&self) -> &[Interface] {
         self.facts.as_ref().map_or(&[], |facts| &facts.interfaces)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::sets::Sets;
 use super::{HostRef, JobRef, LaunchRef, Model, Moment, ProcessRef, Uncaptured};
-use crate::capture::{LaunchId, Message, Status};
+use crate::capture::{LaunchId, Message, Signal, Status};
 
 /// How far apart launches that never met may be, clocks included, and still be one job.
 const LONGEST_APART: Duration = Duration::from_secs(900);
@@ -21,15 +21,10 @@ pub struct Launch {
     pub attached: bool,
     pub started: Moment,
     pub timed_out: Option<Moment>,
+    /// Each HUP, INT or TERM that its wrapper was sent.
+    pub signals: Vec<(Moment, Signal)>,
     /// The status is missing if the wrapper was killed.
     pub end: Option<(Moment, Option<Status>)>,
-}
-
-impl Launch {
-    pub fn succeeded(&self) -> bool {
-        self.timed_out.is_none()
-            && self.end.is_some_and(|(_, status)| status.is_some_and(Status::succeeded))
-    }
 }
 
 pub struct Job {
@@ -40,8 +35,7 @@ pub struct Job {
     pub ranks: Vec<ProcessRef>,
     /// The ranks that are known only from what they told captured hosts, in rank order.
     pub uncaptured: Vec<Uncaptured>,
-    /// Every command of it ran to its end with status 0.
-    succeeded: bool,
+    pub(super) succeeded: bool,
     /// It got through its start-up, as far as the captures show it.
     pub(super) started_up: bool,
 }
@@ -98,14 +92,13 @@ pub fn group(model: &mut Model) {
                 processes: Vec::new(),
                 ranks: Vec::new(),
                 uncaptured: Vec::new(),
-                succeeded: true,
+                succeeded: false,
                 started_up: false,
             });
             JobRef(model.jobs.len() - 1)
         });
         model[launch].job = job;
         model[job].launches.push(launch);
-        model[job].succeeded &= model[launch].succeeded();
     }
     for process in model.process_refs() {
         model.job_of(process).into_iter().for_each(|job| model[job].processes.push(process));
@@ -158,7 +151,7 @@ impl Model {
         self[job].started_up
     }
 
-    /// Whether every command of the job ran to its end with status 0.
+    /// Whether every command and rank of the job ran to its end with status 0.
     pub fn succeeded(&self, job: JobRef) -> bool {
         self[job].succeeded
     }

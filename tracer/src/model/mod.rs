@@ -5,6 +5,7 @@
 mod adverts;
 mod build;
 mod clock;
+mod endings;
 mod gatherings;
 mod host;
 mod jobs;
@@ -12,6 +13,7 @@ mod lookups;
 mod pairing;
 mod passages;
 mod process;
+mod progress;
 mod protocol;
 mod ranks;
 mod roll;
@@ -27,12 +29,14 @@ use std::ops::{Index, IndexMut};
 
 pub use self::adverts::{Advert, Library};
 pub use self::clock::Moment;
+pub use self::endings::{Ending, Request};
 pub use self::gatherings::Gathering;
-pub use self::host::{Host, Place, PortUse, is_link_local};
+pub use self::host::{Gap, Host, Place, PortUse, is_link_local};
 pub use self::jobs::{Job, Launch};
 pub use self::lookups::Wait;
 pub use self::passages::{Passage, diverted};
 pub use self::process::{Process, Shortage};
+pub use self::progress::{Burst, Progress};
 pub use self::protocol::Protocol;
 pub use self::ranks::{Joining, Member, Stage};
 pub use self::roll::Uncaptured;
@@ -111,6 +115,8 @@ impl Model {
         snapshots::label(&mut model);
         ranks::identify(&mut model);
         roll::add_uncaptured(&mut model);
+        endings::note_successes(&mut model);
+        ranks::note_start_ups(&mut model);
         model
     }
 

@@ -239,7 +239,9 @@ fn unseen(model: &Model) -> Vec<Passage> {
                 pairs.push((client.key, peer));
             }
             // Somebody acknowledged its bytes, and it was no socket of the host that it dialled.
-            (None, Place::Host(host)) if !model[host].gaps && client.bytes.acked > 0 => {
+            (None, Place::Host(host))
+                if client.bytes.acked > 0 && !model[host].has_gap_since(client.opened) =>
+            {
                 clients.entry((host, target)).or_default().push(client);
             }
             _ => {}

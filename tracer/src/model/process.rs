@@ -1,7 +1,7 @@
 //! A process of the job, or an outsider that touched it.
 
 use super::{HostRef, LaunchRef, Member, Model, Moment, ProcessRef, SocketRef};
-use crate::capture::{Errno, Lookup, NcclLibrary, ProcessFacts, Status, Threads};
+use crate::capture::{Errno, Lookup, NcclLibrary, ProcessFacts, Signal, Status, Threads};
 
 pub struct Process {
     pub facts: ProcessFacts,
@@ -10,6 +10,8 @@ pub struct Process {
     pub parent: Option<ProcessRef>,
     pub started: Moment,
     pub exit: Option<(Moment, Status)>,
+    /// Each HUP, INT or TERM that it was sent.
+    pub signals: Vec<(Moment, Signal)>,
     pub sockets: Vec<SocketRef>,
     /// Set if it is a rank.
     pub member: Option<Member>,

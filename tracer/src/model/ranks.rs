@@ -85,6 +85,11 @@ pub fn identify(model: &mut Model) {
             (model[*process].member.as_ref().map(|member| member.rank), model[*process].started)
         });
         model[job].ranks = ranks;
+    }
+}
+
+pub fn note_start_ups(model: &mut Model) {
+    for job in model.job_refs() {
         model[job].started_up = model.is_through_startup(job);
     }
 }

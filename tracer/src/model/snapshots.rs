@@ -61,7 +61,7 @@ pub fn label(model: &mut Model) {
 }
 
 /// Gloo and NCCL listen on ports that the kernel picks, and connect to processes like their own.
-fn joins_peers(model: &Model, socket: &Socket) -> bool {
+pub fn joins_peers(model: &Model, socket: &Socket) -> bool {
     let Some((owner, remote)) = socket.owner.map(|owner| &model[owner]).zip(socket.remote) else {
         return false;
     };

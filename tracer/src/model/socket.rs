@@ -3,9 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use super::{HostRef, Moment, ProcessRef, Protocol, SocketRef};
+use super::{Burst, HostRef, Moment, ProcessRef, Protocol, SocketRef};
 use crate::capture::{
-    Bytes, Change, Direction, Errno, Message, Options, SocketId, Stall, TcpState,
+    Bytes, Change, Direction, Errno, Message, Movement, Options, SocketId, Stall, TcpState,
 };
 
 const TIME_WAIT: Duration = Duration::from_secs(60);
@@ -49,6 +49,8 @@ pub struct Socket {
     pub bytes: Bytes,
     /// When a counter was last seen to move.
     pub last_traffic: Option<Moment>,
+    /// What moved during the recording, in order.
+    pub bursts: Vec<Burst>,
     /// At its latest sample.
     pub stall: Option<(Moment, Stall)>,
     /// It sent its FIN; from then on `bytes.written` is exact.
@@ -124,6 +126,7 @@ impl Socket {
 
             bytes: Bytes::default(),
             last_traffic: None,
+            bursts: Vec::new(),
             finished: None,
             left_first: None,
             peer_closed: None,
@@ -311,12 +314,11 @@ impl Socket {
             Change::Message { direction, ref message, .. } => {
                 self.messages.push((at, direction, message.clone()))
             }
-            Change::Sample { bytes, stall } => {
-                let first = self.found.is_some() && self.last_traffic.is_none();
-                self.count(at, bytes);
-                self.last_traffic = self
-                    .last_traffic
-                    .map(|moved| if first { self.opened - self.idle } else { moved });
+            Change::Sample { bytes, stall, movement } => {
+                match movement {
+                    Some(movement) => self.note_movement(at, bytes, movement),
+                    None => self.count(at, bytes),
+                }
                 self.stall = stall.map(|stall| (at, stall));
             }
             Change::Queue { waiting, limit, drops } => {
@@ -349,7 +351,43 @@ impl Socket {
         }
     }
 
+    fn note_movement(&mut self, at: Moment, new: Bytes, movement: Movement) {
+        let duration = |milliseconds: u32| Duration::from_millis(milliseconds.into());
+        let ended = at - duration(movement.idle_ms);
+        if self.advance(new) > 0 {
+            self.last_traffic = Some(ended);
+            self.bursts.push(Burst {
+                ended,
+                bytes: movement.bytes,
+                span: duration(movement.span_ms),
+                usual_pause: duration(movement.pause_ms),
+                over: false,
+            });
+        }
+        if let Some(last) = self.bursts.last_mut() {
+            last.over = movement.over;
+        }
+    }
+
+    /// For counters that come without the time at which they moved.
     fn count(&mut self, at: Moment, new: Bytes) {
+        let bytes = self.advance(new);
+        if bytes == 0 {
+            return;
+        }
+        // A first reading of an older socket counts what it moved before the recording.
+        if self.found.is_some() && self.last_traffic.is_none() {
+            self.last_traffic = Some(self.opened - self.idle);
+            return;
+        }
+        let span = at.since(self.last_alive());
+        let usual_pause = self.bursts.last().map_or(Duration::ZERO, |last| last.usual_pause);
+        self.bursts.push(Burst { ended: at, bytes, span, usual_pause, over: false });
+        self.last_traffic = Some(at);
+    }
+
+    /// Returns how much more has been acknowledged or has arrived.
+    fn advance(&mut self, new: Bytes) -> u64 {
         let old = self.bytes;
         self.bytes = Bytes {
             written: if self.finished.is_some() {
@@ -361,12 +399,10 @@ impl Socket {
             arrived: old.arrived.max(new.arrived),
             read: old.read.max(new.read),
         };
-        if (self.bytes.acked, self.bytes.arrived) != (old.acked, old.arrived) {
-            self.last_traffic = Some(at);
-        }
         if self.bytes.acked != old.acked {
             self.stall = None;
         }
+        (self.bytes.acked - old.acked).saturating_add(self.bytes.arrived - old.arrived)
     }
 
     fn enter(&mut self, at: Moment, state: TcpState, abandoned: bool, peer_closed: bool) {

@@ -1,9 +1,10 @@
 //! Who the recorder works for, and whose processes it may trace for them.
 
-use anyhow::{Context, Result, ensure};
-use procfs::process::Process;
+use std::os::unix::fs::MetadataExt;
 
-use super::proc;
+use anyhow::{Context, Result, ensure};
+
+use super::proc::Handle;
 use crate::capture::Pid;
 
 #[derive(Clone, Copy)]
@@ -13,23 +14,39 @@ pub struct Client {
 }
 
 impl Client {
+    /// The process that has this pid now, if the client may trace it.
+    pub fn open(self, pid: Pid) -> Result<Handle> {
+        let process = Handle::open(pid).with_context(|| no_process(pid))?;
+        self.check(&process).map(|()| process)
+    }
+
     /// Only root may trace another user's process.
-    pub fn check(self, pid: Pid) -> Result<()> {
-        let status = Process::new(pid.0 as i32).and_then(|process| process.status()).ok();
-        let status = status.filter(|_| proc::stat(pid).is_some_and(|stat| proc::is_alive(&stat)));
-        let status = status.with_context(|| {
-            format!("there is no process {pid}: it has ended, or it is in another pid namespace. `attach --all` finds training processes by itself")
-        })?;
+    pub fn check(self, process: &Handle) -> Result<()> {
+        let pid = process.pid;
+        let status = process.status().filter(|_| process.has_running_thread());
+        let status = status.with_context(|| no_process(pid))?;
         ensure!(
             status.tgid as u32 == pid.0,
             "{pid} is a thread. Give its process, {}",
             status.tgid
         );
-        // A setuid program is not its caller's to read.
+        // The files of a process that its user may not debug, such as a set-gid program, are root's.
+        let is_debuggable = |thread: procfs::process::Stat| {
+            let file = process.path(&format!("task/{}/environ", thread.pid));
+            file.metadata().is_ok_and(|file| file.uid() == self.uid)
+        };
         ensure!(
-            self.uid == 0 || [status.ruid, status.euid, status.suid] == [self.uid; 3],
-            "pid {pid} is another user's. Run `sudo ranksnoop` for that"
+            self.uid == 0
+                || [status.ruid, status.euid, status.suid] == [self.uid; 3]
+                    && process.threads().any(is_debuggable),
+            "pid {pid} is another user's, or is protected from its own. Run `sudo ranksnoop` for that"
         );
         Ok(())
     }
+}
+
+fn no_process(pid: Pid) -> String {
+    format!(
+        "there is no process {pid}: it has ended, or it is in another pid namespace. `attach --all` finds training processes by itself"
+    )
 }

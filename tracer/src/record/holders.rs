@@ -5,6 +5,7 @@ use std::ffi::CString;
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use nix::sys::stat::fstat;
 use procfs::process::FDTarget;
 
 use super::namespaces;
@@ -47,7 +48,9 @@ pub fn merely_bound(port: u16, listed: &[Entry], holders: &HashMap<u64, Holder>)
         holders.iter().filter(|(inode, holder)| !listed.contains(inode) && is_tcp(**holder));
     unlisted
         .filter_map(|(inode, holder)| {
-            let local = TcpListener::from(borrow(*holder)?).local_addr().ok()?;
+            // The pid or the descriptor may have been reused since they were listed.
+            let is_same = |socket: &OwnedFd| fstat(socket).is_ok_and(|stat| stat.st_ino == *inode);
+            let local = TcpListener::from(borrow(*holder).filter(is_same)?).local_addr().ok()?;
             (local.port() == port)
                 .then(|| Entry::new(TcpState::Closed, local, (local.ip(), 0).into(), *inode))
         })

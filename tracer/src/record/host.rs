@@ -7,8 +7,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
+use super::job_files::Root;
 use super::links::Links;
-use super::namespaces::{Root, View};
+use super::namespaces::View;
 use super::{firewall, programs};
 use crate::capture::{HostFacts, HostsLine, Interface, Link, Prefix, Route};
 

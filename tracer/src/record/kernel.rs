@@ -4,19 +4,21 @@ use std::error::Error;
 use std::os::fd::{AsFd, AsRawFd};
 use std::{fs, io};
 
-use anyhow::{Context, Result, anyhow};
-use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
-use aya::programs::BtfTracePoint;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::maps::{HashMap, Map, MapData, PerCpuArray, Queue, RingBuf};
+use aya::programs::{BtfTracePoint, ProgramType};
+use aya::sys::{BpfHelper, is_helper_supported};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use aya_log::EbpfLogger;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-use ranksnoop_ebpf::{Entered, Flow, Loss, Spin, SpinKey, UNTIL_EXEC};
+use ranksnoop_ebpf::{Entered, ExitRecord, Flow, Loss, Spin, SpinKey, UNTIL_EXEC};
 use zerocopy::{IntoBytes, transmute};
 
+use super::proc::Handle;
 use super::protocol::{Hooks, Setup};
 use super::{layout, namespaces, preflight};
-use crate::capture::{Body, LaunchId, LossStage, Netns, Pid};
+use crate::capture::{Body, LaunchId, LossStage, Netns};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../tracer-ebpf/ranksnoop.bpf.o");
 /// Starts the name of a program that stands in when the kernel skips the one it is named after.
@@ -32,6 +34,7 @@ pub struct Kernel {
     programs: Ebpf,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     records: RingBuf<MapData>,
+    late_exits: Queue<MapData, [u8; size_of::<ExitRecord>()]>,
     losses: PerCpuArray<MapData, u64>,
     job: HashMap<MapData, u32, u32>,
     namespaces: HashMap<MapData, u32, u8>,
@@ -44,23 +47,23 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn load(setup: Setup) -> Result<Self> {
+    pub fn load(setup: Setup, user: u32) -> Result<Self> {
         preflight::btf()?;
-        let kernel = Self::attach(setup).map_err(|error| anyhow!(explain(&error)));
+        let kernel = Self::attach(setup, user).map_err(|error| anyhow!(explain(&error)));
         // Parsing the kernel's types takes several times the memory that recording does.
         // SAFETY: the call only gives free memory back.
         unsafe { libc::malloc_trim(0) };
         kernel
     }
 
-    fn attach(Setup { hooks, ring_bytes, .. }: Setup) -> Result<Self> {
+    fn attach(Setup { hooks, ring_bytes, .. }: Setup, user: u32) -> Result<Self> {
         // Before 5.11 maps count against this limit. Later kernels do not need the call.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         let types = fs::read(preflight::BTF)?;
         let pid_namespace = namespaces::inode("self", "pid")?;
         let nested = if pid_namespace == FIRST_PID_NAMESPACE { 0 } else { pid_namespace };
-        let config =
-            layout::config(&types, nested, hooks).context("the kernel's BTF is not as expected")?;
+        let config = layout::config(&types, nested, user, hooks)
+            .context("the kernel's BTF is not as expected")?;
         let log_level = log::max_level() as u8;
         let mut loader = EbpfLoader::new();
         loader.btf(None).override_global("CONFIG", config.as_bytes(), true).override_global(
@@ -97,6 +100,7 @@ impl Kernel {
         let mut map = |name| -> Result<Map> { programs.take_map(name).context("no such map") };
         Ok(Self {
             records: map("RECORDS")?.try_into()?,
+            late_exits: map("LATE_EXITS")?.try_into()?,
             losses: map("LOSSES")?.try_into()?,
             job: map("JOB")?.try_into()?,
             namespaces: map("NAMESPACES")?.try_into()?,
@@ -121,29 +125,35 @@ impl Kernel {
     /// Moves the next record into `buffer`.
     pub fn next_record(&mut self, buffer: &mut Vec<u8>) -> bool {
         buffer.clear();
-        self.records.next().map(|record| buffer.extend_from_slice(&record)).is_some()
+        match self.records.next() {
+            Some(record) => buffer.extend_from_slice(&record),
+            None => buffer.extend(self.late_exits.pop(0).into_iter().flatten()),
+        }
+        !buffer.is_empty()
     }
 
     /// Makes the process, and all that it starts from now on, part of the job.
-    pub fn follow(&mut self, pid: Pid, launch: LaunchId) -> Result<()> {
-        Ok(self.job.insert(pid.0, launch.0, 0)?)
+    pub fn follow(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        let pid = process.pid.0;
+        ensure!(process.has_running_thread(), "it has ended");
+        self.job.insert(pid, launch.0, 0)?;
+        // If it has just exited, nothing else would keep the next holder of its pid out of the job.
+        if !process.has_running_thread() {
+            let _ = self.job.remove(&pid);
+            bail!("it has ended");
+        }
+        Ok(())
     }
 
     /// As [`Self::follow`], but the process itself is left out.
-    pub fn follow_children(&mut self, pid: Pid, launch: LaunchId) -> Result<()> {
-        self.follow(pid, LaunchId(launch.0 | UNTIL_EXEC))
+    pub fn follow_children(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        self.follow(process, LaunchId(launch.0 | UNTIL_EXEC))
     }
 
     /// As [`Self::follow`], for a process that is known from /proc, so that its exit is reported.
-    pub fn adopt(&mut self, pid: Pid, launch: LaunchId) -> Result<()> {
-        self.introduced.insert(pid.0, 1, 0)?;
-        self.follow(pid, launch)?;
-        // If it has just exited, nothing else would keep the next holder of its pid out of the job.
-        if namespaces::inode(pid, "net").is_err() {
-            let _ = (self.job.remove(&pid.0), self.introduced.remove(&pid.0));
-            anyhow::bail!("it has ended");
-        }
-        Ok(())
+    pub fn adopt(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        self.introduced.insert(process.pid.0, 1, 0)?;
+        self.follow(process, launch).inspect_err(|_| _ = self.introduced.remove(&process.pid.0))
     }
 
     pub fn launch_of(&self, pid: u32) -> Option<LaunchId> {
@@ -219,9 +229,24 @@ impl Kernel {
     }
 }
 
+/// Lockdown takes away the helper that reads kernel memory. A container cannot see its setting.
+fn is_locked_down() -> bool {
+    let has = |helper| is_helper_supported(ProgramType::RawTracePoint, helper).ok();
+    let setting = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    setting.contains("[confidentiality]")
+        || has(BpfHelper::BPF_FUNC_probe_read_user) == Some(true)
+            && has(BpfHelper::BPF_FUNC_probe_read_kernel) == Some(false)
+}
+
 /// One message for a failed load, with its remedy. The verifier's log is left to `-v`.
 fn explain(error: &anyhow::Error) -> String {
     log::debug!("{error:#}");
+    if is_locked_down() {
+        return "this kernel is locked down (lockdown=confidentiality), which forbids eBPF programs to \
+                read kernel memory. Boot with lockdown=integrity, which allows tracing, or use \
+                `ranksnoop attach`, which still gives a verdict from snapshots"
+            .into();
+    }
     let os_error =
         |cause: &(dyn Error + 'static)| cause.downcast_ref::<io::Error>()?.raw_os_error();
     let reason = match error.chain().find_map(os_error) {

@@ -35,7 +35,7 @@ const REGISTERS: Registers = Registers {
     mode: ("pstate", 0x10, 0),
 };
 
-pub fn config(btf: &[u8], pid_namespace: u32, hooks: Hooks) -> Result<Config> {
+pub fn config(btf: &[u8], pid_namespace: u32, user: u32, hooks: Hooks) -> Result<Config> {
     let types = TypeInformation::new(&InMemory(btf)).map_err(|error| anyhow!("{error:?}"))?;
     // `id_of` will not do: functions and variables share names with these structs.
     let mut structs: HashMap<&str, Vec<u32>> = HashMap::new();
@@ -64,6 +64,7 @@ pub fn config(btf: &[u8], pid_namespace: u32, hooks: Hooks) -> Result<Config> {
         native_mode,
         upid_size: ids("upid").find_map(|id| types.size_of(id).ok()).context("no upid")? as u32,
         pid_namespace,
+        user,
         follow_forks: (!matches!(hooks, Hooks::Calls { follow_forks: false, .. })).into(),
         has_typed_task: has_typed_task().into(),
         calls: [Call::Other as u8; CALL_NUMBERS],

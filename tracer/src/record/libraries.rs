@@ -11,12 +11,15 @@ use std::time::Duration;
 
 use object::{Object, ObjectSection, ReadCache};
 
-use super::namespaces::Root;
-use crate::capture::{Libraries, NcclLibrary, Pid, ProcessId};
+use super::job_files::Root;
+use super::proc::Handle;
+use crate::capture::{Libraries, NcclLibrary, ProcessId};
 
 const BANNER: &[u8] = b"NCCL version ";
 const LONGEST_VERSION: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(2);
+/// Each holds a descriptor, and they pile up while a library's folder hangs.
+const MOST_PENDING: usize = 256;
 
 /// Libraries are loaded on demand, so a process is looked at once on each of these.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,7 +31,7 @@ pub enum Occasion {
 }
 
 pub struct Inspector {
-    requests: Sender<(ProcessId, Pid)>,
+    requests: Sender<(ProcessId, Handle)>,
     results: Receiver<(ProcessId, Option<Libraries>)>,
     asked: HashSet<(ProcessId, Occasion)>,
     pending: usize,
@@ -39,15 +42,23 @@ impl Inspector {
         let ((requests, inbox), (outbox, results)) = (mpsc::channel(), mpsc::channel());
         std::thread::spawn(move || {
             let mut versions = HashMap::new();
-            for (process, pid) in inbox {
-                drop(outbox.send((process, inspect(pid, &mut versions))));
+            for (process, handle) in inbox {
+                drop(outbox.send((process, inspect(&handle, &mut versions))));
             }
         });
         Self { requests, results, asked: HashSet::new(), pending: 0 }
     }
 
-    pub fn ask(&mut self, process: ProcessId, pid: Pid, occasion: Occasion) {
-        if self.asked.insert((process, occasion)) && self.requests.send((process, pid)).is_ok() {
+    pub fn ask(
+        &mut self,
+        process: ProcessId,
+        occasion: Occasion,
+        open: impl FnOnce() -> Option<Handle>,
+    ) {
+        if self.pending < MOST_PENDING
+            && self.asked.insert((process, occasion))
+            && open().is_some_and(|handle| self.requests.send((process, handle)).is_ok())
+        {
             self.pending += 1;
         }
     }
@@ -65,8 +76,8 @@ impl Inspector {
     }
 }
 
-pub fn mapped(pid: Pid) -> BTreeSet<String> {
-    let maps = super::proc::text(pid, "maps").unwrap_or_default();
+pub fn mapped(process: &Handle) -> BTreeSet<String> {
+    let maps = process.text("maps").unwrap_or_default();
     maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
 
@@ -83,8 +94,12 @@ pub fn is_torch(path: &str) -> bool {
 }
 
 /// `versions` remembers files by device and inode. `None` if the process has gone.
-fn inspect(pid: Pid, versions: &mut HashMap<(u64, u64), Option<String>>) -> Option<Libraries> {
-    let (root, paths) = (Root::of(pid).ok()?, Some(mapped(pid)).filter(|paths| !paths.is_empty())?);
+fn inspect(
+    process: &Handle,
+    versions: &mut HashMap<(u64, u64), Option<String>>,
+) -> Option<Libraries> {
+    let (root, paths) =
+        (Root::of(process).ok()?, Some(mapped(process)).filter(|paths| !paths.is_empty())?);
     let mut library = |path: &String| {
         let version = root.open(path).and_then(|file| {
             let metadata = file.metadata().ok()?;

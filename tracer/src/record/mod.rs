@@ -5,10 +5,12 @@
 pub mod calls;
 pub mod capabilities;
 mod client;
+mod command_line;
 mod debug_log;
 pub mod firewall;
 mod holders;
 pub mod host;
+mod job_files;
 mod kernel;
 mod layout;
 mod libraries;

@@ -7,11 +7,12 @@ use ranksnoop_ebpf::{
 };
 use zerocopy::FromBytes;
 
-use crate::capture::{Direction, TcpState};
+use crate::capture::{Direction, Signal, TcpState};
 
 pub enum Record<'a> {
     Task(Box<TaskRecord>),
-    Exit(ExitRecord),
+    Exit(i32),
+    Signal(Signal),
     NoDescriptor(LimitRecord),
     Data(Direction, DataRecord, &'a [u8]),
     Dns(DataRecord, &'a [u8]),
@@ -31,7 +32,8 @@ pub fn record(bytes: &[u8]) -> Option<(Head, Record<'_>)> {
     let head: Head = fixed(bytes)?;
     let record = match zerocopy::try_transmute!(head.kind).ok()? {
         Kind::Task => Record::Task(Box::new(fixed(bytes)?)),
-        Kind::Exit => Record::Exit(fixed(bytes)?),
+        Kind::Exit => Record::Exit(fixed::<ExitRecord>(bytes)?.status as i32),
+        Kind::Signal => Record::Signal(Signal(fixed::<ExitRecord>(bytes)?.status as u8)),
         Kind::NoDescriptor => Record::NoDescriptor(fixed(bytes)?),
         kind @ (Kind::Sent | Kind::Received | Kind::Query | Kind::Answer) => {
             let (record, data) = with_bytes(bytes, |record: &DataRecord| record.length)?;

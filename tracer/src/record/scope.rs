@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use foldhash::HashMap;
 
 use crate::capture::{
-    Body, Change, Event, HostTime, Lookup, Netns, Pid, ProcessFacts, ProcessId, SocketId, TcpState,
+    Body, Change, Event, HostTime, Lookup, Netns, ProcessFacts, ProcessId, SocketId, TcpState,
     hands_off,
 };
 
@@ -66,8 +66,7 @@ struct Trail {
 
 #[derive(Default)]
 struct Member {
-    /// `None` for an outsider.
-    job_pid: Option<Pid>,
+    in_job: bool,
     parent: Option<ProcessId>,
     exited: Option<HostTime>,
     released: bool,
@@ -89,9 +88,9 @@ impl Scope {
             Body::Process(facts) => {
                 let (process, at_once) = (facts.process, matters_without_sockets(facts));
                 let member = self.members.entry(process).or_default();
-                (member.job_pid, member.parent) = (facts.launch.map(|_| facts.pid), facts.parent);
+                (member.in_job, member.parent) = (facts.launch.is_some(), facts.parent);
                 member.held = vec![event];
-                self.changed |= member.job_pid.is_some();
+                self.changed |= member.in_job;
                 if member.released || at_once {
                     self.release_process(process, out);
                 }
@@ -100,6 +99,14 @@ impl Scope {
                 let Some(member) = self.members.get_mut(process) else { return };
                 member.exited = Some(event.t);
                 if member.released { out } else { &mut member.held }.push(event);
+            }
+            Body::Signal { process, .. } => {
+                let Some(member) = self.members.get_mut(process) else { return };
+                if member.released {
+                    out.push(event);
+                } else if member.held.len() < MOST_HELD_EVENTS {
+                    member.held.push(event);
+                }
             }
             Body::Socket { socket, .. } => self.admit_socket(*socket, event, out),
             Body::NoDescriptor { process, .. } | Body::Lookup(Lookup { process, .. }) => {
@@ -143,10 +150,6 @@ impl Scope {
         trail.owner.filter(|_| self.in_job(trail.owner))
     }
 
-    pub fn job_pid(&self, process: ProcessId) -> Option<Pid> {
-        self.members.get(&process)?.job_pid
-    }
-
     pub fn has_live_sockets(&self) -> bool {
         !self.released.is_empty()
     }
@@ -184,8 +187,8 @@ impl Scope {
         outsider
     }
 
-    fn in_job(&self, process: Option<ProcessId>) -> bool {
-        process.and_then(|process| self.job_pid(process)).is_some()
+    pub fn in_job(&self, process: Option<ProcessId>) -> bool {
+        process.and_then(|process| self.members.get(&process)).is_some_and(|member| member.in_job)
     }
 
     /// The process and its parent, since a relay may fork for each connection.

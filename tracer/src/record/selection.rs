@@ -1,16 +1,18 @@
 //! Finds the running processes that `attach` is about, now and as they appear.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use procfs::process::Stat;
 
 use super::client::Client;
+use super::proc::{self, Handle};
 use super::protocol::Selection;
-use super::{libraries, namespaces, proc, settings};
+use super::{command_line, libraries};
 use crate::capture::Pid;
 
 /// A process is looked at each time for this long, since it loads its libraries as it starts.
@@ -21,6 +23,9 @@ const SECOND_LOOK: Duration = Duration::from_secs(15);
 pub struct Selector {
     selection: Selection,
     client: Client,
+    /// What the selection names, held open so that it cannot come to mean something else.
+    process: Option<Handle>,
+    cgroup: Option<File>,
     /// When each pid was first seen, and last looked at.
     seen: HashMap<u32, (Instant, Instant)>,
     first_round: bool,
@@ -28,10 +33,16 @@ pub struct Selector {
 
 impl Selector {
     pub fn new(selection: Selection, client: Client) -> Result<Self> {
-        if let Selection::Pid(pid) = selection {
-            client.check(pid)?;
-        }
-        Ok(Self { selection, client, seen: HashMap::new(), first_round: true })
+        let (process, cgroup) = match &selection {
+            Selection::Pid(pid) => (Some(client.open(*pid)?), None),
+            Selection::Cgroup(path) => {
+                let folder = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok();
+                let folder = folder.filter(|folder| is_cgroup(&proc::path_of(folder)));
+                (None, Some(folder.with_context(|| format!("{} is no cgroup", path.display()))?))
+            }
+            _ => (None, None),
+        };
+        Ok(Self { selection, client, process, cgroup, seen: HashMap::new(), first_round: true })
     }
 
     /// The selected processes that are not `followed` yet, parents first.
@@ -56,23 +67,25 @@ impl Selector {
         stats.sort_by_key(|stat| (stat.starttime, stat.pid));
 
         let mut in_cgroup = HashSet::new();
-        if let Selection::Cgroup(folder) = &self.selection {
-            list_cgroup(folder, &mut in_cgroup);
+        if let Some(folder) = &self.cgroup {
+            list_cgroup(&proc::path_of(folder), &mut in_cgroup);
         }
         let mut taken = HashSet::new();
         stats.retain(|stat| {
             let (pid, parent) = (Pid(stat.pid as u32), stat.ppid as u32);
+            let Some(process) = Handle::started_at(pid, stat.starttime) else { return false };
+            let is_named = |root: &Handle| root.pid == pid && root.stat().is_some();
             let selected = || match &self.selection {
-                Selection::Pid(root) => first_round && pid == *root,
+                Selection::Pid(_) => first_round && self.process.as_ref().is_some_and(is_named),
                 Selection::Cgroup(_) => in_cgroup.contains(&pid.0),
                 Selection::Netns(netns) => {
-                    namespaces::inode(pid, "net").ok() == Some(netns.0) && trains(pid, None)
+                    process.netns().ok() == Some(*netns) && trains(&process, None)
                 }
-                Selection::SlurmJob(id) => trains(pid, Some(id)),
-                Selection::All => trains(pid, None),
+                Selection::SlurmJob(id) => trains(&process, Some(id)),
+                Selection::All => trains(&process, None),
             };
             let wanted = (taken.contains(&parent) || followed(parent) || selected())
-                && self.client.check(pid).is_ok();
+                && self.client.check(&process).is_ok();
             wanted && taken.insert(pid.0)
         });
         stats
@@ -80,19 +93,11 @@ impl Selector {
 }
 
 fn list_cgroup(folder: &Path, pids: &mut HashSet<u32>) {
-    let members = folder.join("cgroup.procs");
-    // The user names the folder, so root must not block on whatever lies in it.
-    if is_cgroup(&members) {
-        pids.extend(
-            fs::read_to_string(members)
-                .unwrap_or_default()
-                .lines()
-                .filter_map(|line| line.parse::<u32>().ok()),
-        );
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-            list_cgroup(&entry.path(), pids);
-        }
+    let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+    pids.extend(members.lines().filter_map(|line| line.parse::<u32>().ok()));
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        list_cgroup(&entry.path(), pids);
     }
 }
 
@@ -104,8 +109,8 @@ pub fn is_cgroup(path: &Path) -> bool {
 }
 
 /// Whether a launcher gave it a rank, it is torchrun, or it has loaded PyTorch or NCCL.
-fn trains(pid: Pid, slurm_job: Option<&str>) -> bool {
-    let read = |file| proc::text(pid, file).unwrap_or_default();
+fn trains(process: &Handle, slurm_job: Option<&str>) -> bool {
+    let read = |file| process.text(file).unwrap_or_default();
     let environ = read("environ");
     let variable = |name| proc::variable(&environ, name);
     if slurm_job.is_some() && variable("SLURM_JOB_ID") != slurm_job {
@@ -114,9 +119,9 @@ fn trains(pid: Pid, slurm_job: Option<&str>) -> bool {
     let ranked = variable("RANK").and(variable("WORLD_SIZE")).is_some();
     ranked
         || slurm_job.and(variable("SLURM_STEP_ID")).is_some()
-        || settings::script(&read("cmdline"))
+        || command_line::script(&read("cmdline"))
             .is_some_and(|script| crate::capture::is_torchrun(&script))
-        || libraries::mapped(pid)
+        || libraries::mapped(process)
             .iter()
             .any(|path| libraries::is_nccl(path) || libraries::is_torch(path))
 }

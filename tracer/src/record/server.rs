@@ -15,17 +15,19 @@ use super::recorder::Recorder;
 use super::{debug_log, host, link, now, preflight};
 use crate::capture::{Depth, FORMAT, Header};
 
-pub fn serve(stream: UnixStream) -> Result<()> {
+/// It works for whoever made the other end of `stream`. Root may name a `user` in its place.
+pub fn serve(stream: UnixStream, user: Option<u32>) -> Result<()> {
     let (deliver, requests) = mpsc::channel();
     link::listen(&stream, move |request| drop(deliver.send(request)))?;
     let peer = link::peer(&stream)?;
-    let client = Client { uid: peer.uid(), pid: peer.pid() as u32 };
+    let uid = user.filter(|_| peer.uid() == 0).unwrap_or(peer.uid());
+    let client = Client { uid, pid: peer.pid() as u32 };
     let (hooks, kernel) = loop {
         let Ok(Some(Request::Start(setup))) = requests.recv() else { return Ok(()) };
         if setup.verbose {
             debug_log::enable();
         }
-        match (setup.hooks != Hooks::None).then(|| Kernel::load(setup)).transpose() {
+        match (setup.hooks != Hooks::None).then(|| Kernel::load(setup, uid)).transpose() {
             Ok(kernel) => break (setup.hooks, kernel),
             Err(error) => send(&stream, vec![Reply::Refused(error.to_string())])?,
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::namespaces::Root;
+use super::job_files::Root;
 use crate::capture::FileSetting;
 
 const ALLOWED: &[&str] = &[
@@ -39,16 +39,7 @@ const ALLOWED: &[&str] = &[
 ];
 /// In either case of letters. Only the proxy's host and port are kept.
 const PROXIES: [&str; 4] = ["all_proxy", "grpc_proxy", "http_proxy", "https_proxy"];
-const FLAGS: [&str; 7] = [
-    "master-addr",
-    "master-port",
-    "nnodes",
-    "node-rank",
-    "nproc-per-node",
-    "rdzv-backend",
-    "rdzv-endpoint",
-];
-const LONGEST_VALUE: usize = 256;
+pub const LONGEST_VALUE: usize = 256;
 
 fn allowed(assignment: &str) -> Option<(String, String)> {
     let (name, value) = assignment.split_once('=')?;
@@ -60,30 +51,9 @@ fn allowed(assignment: &str) -> Option<(String, String)> {
 }
 
 /// The host and port of a URL.
-fn without_credentials(url: &str) -> &str {
+pub fn without_credentials(url: &str) -> &str {
     let rest = url.rsplit_once('@').or(url.split_once("://")).map_or(url, |(_, rest)| rest);
     rest.split(['/', '?', '#']).next().unwrap_or_default()
-}
-
-/// torchrun's own options, from /proc/PID/cmdline. Those after the script are the script's.
-pub fn flags(cmdline: &str) -> BTreeMap<String, String> {
-    let is_torchrun =
-        |argument: &&str| argument.rsplit('/').next().is_some_and(crate::capture::is_torchrun);
-    let mut arguments =
-        cmdline.split('\0').skip_while(|argument| !is_torchrun(argument)).skip(1).peekable();
-    let mut flags = BTreeMap::new();
-    while let Some(option) = arguments.next().filter(|argument| argument.starts_with('-')) {
-        let (name, value) =
-            option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
-        let name = name.trim_start_matches('-').replace('_', "-");
-        let bare =
-            ["standalone", "m", "module", "no-python", "run-path", "use-env"].contains(&&*name);
-        let value = value.or_else(|| arguments.next_if(|next| !bare && !next.starts_with('-')));
-        if let Some(value) = value.filter(|_| FLAGS.contains(&&*name)) {
-            flags.insert(name, without_credentials(value).chars().take(LONGEST_VALUE).collect());
-        }
-    }
-    flags
 }
 
 pub struct Settings {
@@ -113,24 +83,6 @@ pub fn from_environ(environ: &str, root: Option<&Root>) -> Settings {
     Settings { environment, nccl_conf }
 }
 
-/// What a Python interpreter runs, from /proc/PID/cmdline. Arguments may hold secrets.
-pub fn script(cmdline: &str) -> Option<String> {
-    let file_name = |path: &str| path.rsplit('/').next().map(str::to_owned);
-    let mut arguments = cmdline.split('\0');
-    file_name(arguments.next()?).filter(|program| program.starts_with("python"))?;
-    loop {
-        match arguments.next()? {
-            "-m" => return arguments.next().map(str::to_owned),
-            "-W" | "-X" => drop(arguments.next()),
-            option if option.starts_with('-') && option.contains('c') || option == "-" => {
-                return None;
-            }
-            option if option.starts_with('-') => {}
-            path => return file_name(path).filter(|name| !name.is_empty()),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,21 +100,5 @@ mod tests {
         {
             assert_eq!(allowed(&format!("HTTPS_PROXY={url}")).unwrap().1, "proxy:3128");
         }
-    }
-
-    #[test]
-    fn only_torchruns_own_flags_pass() {
-        let line = "python /bin/torchrun --rdzv_endpoint=head:1 --rdzv-id secret --nnodes 2 --standalone t.py --master-addr secret";
-        let expected = [("nnodes".into(), "2".into()), ("rdzv-endpoint".into(), "head:1".into())];
-        assert_eq!(flags(&line.replace(' ', "\0")), expected.into());
-    }
-
-    #[test]
-    fn a_script_is_named_without_its_arguments() {
-        assert_eq!(script("/bin/python3\0-u\0/a/train.py\0--token\0x").unwrap(), "train.py");
-        assert_eq!(script("python\0-X\0dev\0-m\0http.server\0").unwrap(), "http.server");
-        assert_eq!(script("python\0-uc\0login('secret')"), None);
-        assert_eq!(script("python\0-\0secret"), None);
-        assert_eq!(script("curl\0secret"), None);
     }
 }

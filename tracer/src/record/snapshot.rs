@@ -11,7 +11,7 @@ use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use zerocopy::FromBytes;
 
-use super::namespaces::{self, View};
+use super::namespaces::View;
 use super::netlink;
 use super::parse::tcp_state;
 use super::tcp_info::TcpInfo;
@@ -62,8 +62,7 @@ impl Diag {
         let entries = asked
             .and_then(|asked| asked.inspect_err(|error| log::debug!("sock_diag: {error}")).ok());
         entries.or_else(|| {
-            from_proc(view.pid)
-                .filter(|_| namespaces::inode(view.pid, "net").ok() == Some(view.netns.0))
+            from_proc(view.process.pid).filter(|_| view.process.netns().ok() == Some(view.netns))
         })
     }
 }

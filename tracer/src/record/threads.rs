@@ -1,9 +1,8 @@
 //! What each thread of a process is blocked on, from /proc.
 
-use std::fs;
-
-use super::{proc, syscalls};
-use crate::capture::{Pid, SocketId, Threads};
+use super::proc::Handle;
+use super::syscalls;
+use crate::capture::{SocketId, Threads};
 
 pub struct Thread {
     pub id: u32,
@@ -14,14 +13,12 @@ pub struct Thread {
     pub socket: Option<(i32, u64)>,
 }
 
-pub fn of(pid: Pid) -> Vec<Thread> {
-    let tasks = procfs::process::Process::new(pid.0 as i32).and_then(|process| process.tasks());
-    let stats = tasks.into_iter().flatten().flatten().filter_map(|task| task.stat().ok());
-    stats.map(|stat| thread(pid, stat)).collect()
+pub fn of(process: &Handle) -> Vec<Thread> {
+    process.threads().map(|stat| thread(process, stat)).collect()
 }
 
-fn thread(pid: Pid, stat: procfs::process::Stat) -> Thread {
-    let read = |file| proc::text(pid, &format!("task/{}/{file}", stat.pid)).unwrap_or_default();
+fn thread(process: &Handle, stat: procfs::process::Stat) -> Thread {
+    let read = |file| process.text(&format!("task/{}/{file}", stat.pid)).unwrap_or_default();
     // Reading this takes the right to ptrace, which Yama keeps from an ordinary user.
     let call = read("syscall");
     let mut words = call.split_whitespace();
@@ -29,11 +26,8 @@ fn thread(pid: Pid, stat: procfs::process::Stat) -> Thread {
     let on_socket = number.and_then(syscalls::socket_call).map(|(name, _)| name);
     let socket = || {
         let descriptor = i32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
-        let target = fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok()?;
-        Some((
-            descriptor,
-            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?,
-        ))
+        let target = process.link(&format!("fd/{descriptor}"))?;
+        Some((descriptor, target.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?))
     };
     let socket = on_socket.and_then(|_| { socket }());
     let doing = match (stat.state, on_socket.or(number.and_then(syscalls::wait))) {

@@ -16,9 +16,17 @@ pub enum Kind {
     Hosts,
     /// A file, whose own name says which program or library it is.
     File,
-    /// A store key, whose slashes make no path.
+    /// A store key.
     Key,
-    /// The name of a program or an interface, whose dots make no domain.
+    /// One under which a rank or a launcher tells the others where to connect.
+    AddressKey,
+    /// The name or the path of a script, or of one of the job's programs or threads.
+    Program,
+    /// A scheduler's or a launcher's.
+    JobId,
+    /// A kernel's, which a site may have put its own name in.
+    Release,
+    /// The name of an interface or of an outsider's program, whose dots make no domain.
     Label,
     /// Free text, which is searched for everything.
     Text,
@@ -94,7 +102,7 @@ macro_rules! kept {
 structs! {
     Capture { header, events, cut_off, damaged }
     Header {
-        ranksnoop_capture, id: Id, recorder: Vocabulary, kernel: Key, boot_id: Id, wall_clock, t,
+        ranksnoop_capture, id: Id, recorder: Vocabulary, kernel: Release, boot_id: Id, wall_clock, t,
         depth
     }
     Event { t, body }
@@ -115,14 +123,10 @@ structs! {
     }
     SocketProgram { kind: Vocabulary, name: Label, count }
 
-    ProcessFacts {
-        process, pid, outside, parent_pid, parent, uid = user, name: Label, executable: File,
-        script: Label, started, netns, launch, environment = variables, nccl_conf = file_settings,
-        flags = settings, libraries
-    }
+
     Libraries { nccl, torch, verbs, verbs_device }
     NcclLibrary { path: File, version: Vocabulary }
-    Threads { name: Label, count, doing: Vocabulary, socket }
+    Threads { name: Program, count, doing: Vocabulary, socket }
 
     Lookup { process, name: Hosts, question, outcome, milliseconds }
     Traffic {
@@ -133,17 +137,20 @@ structs! {
 
     Options { reuse_address, reuse_port, ipv6_only }
     Bytes { written, acked, arrived, read }
+    Movement { bytes, span_ms, idle_ms, pause_ms, over }
     Stall { lasted_ms, silent_ms, retransmissions, segment_size, passed_size }
 }
 
 enums! {
     Body {
         Host(facts)
-        Launch { launch, program: Label, netns, attached }
+        Launch { launch, program: Program, netns, attached }
         Timeout { launch }
+        Stop { launch, signal }
         LaunchEnd { launch, status }
         Process(facts)
         Exit { process, status }
+        Signal { process, signal }
         Threads { process, threads }
         NoDescriptor { process, errno, soft_limit, hard_limit }
         Lookup(lookup)
@@ -168,7 +175,7 @@ enums! {
         Reset { direction }
         Failed { process, call, errno }
         Message { process, direction, message }
-        Sample { bytes, stall }
+        Sample { bytes, stall, movement }
         Queue { waiting, limit, drops }
         Gone { bytes, spins }
         Unknown
@@ -180,7 +187,7 @@ enums! {
         GlooHello
         StoreRequest { op, keys: Key, key_count }
         StoreReply { op, key: Key, found }
-        StoreValue { key: Key, stored, value }
+        StoreValue { key: AddressKey, stored, value }
         StoreClient { pid }
         StoreArrivals { count }
         ProxyRequest { host: Hosts, port }
@@ -202,13 +209,42 @@ enums! {
 
 kept! {
     bool, u8, u16, u32, u64, [u32; 2], RangeInclusive<u16>, jiff::Timestamp,
-    Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, SocketId,
+    Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
     Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
     TcpState
 }
 
-fn user(uid: &mut u32, visitor: Visitor) {
-    visitor(Field::Uid(uid));
+impl Fields for ProcessFacts {
+    fn visit(&mut self, visitor: Visitor) {
+        let Self {
+            process: _,
+            pid: _,
+            outside: _,
+            parent_pid: _,
+            parent: _,
+            started: _,
+            netns: _,
+            uid,
+            name,
+            executable,
+            script,
+            launch,
+            environment,
+            nccl_conf,
+            flags,
+            libraries,
+        } = self;
+        // An outsider's program is what a reader needs to know, since it may be the culprit.
+        let is_private = launch.is_some() || script.is_some();
+        name.visit(if is_private { Kind::Program } else { Kind::Label }, visitor);
+        executable.visit(if is_private { Kind::Program } else { Kind::File }, visitor);
+        script.visit(Kind::Program, visitor);
+        visitor(Field::Uid(uid));
+        environment.iter_mut().for_each(|variables| settings(variables, visitor));
+        file_settings(nccl_conf, visitor);
+        settings(flags, visitor);
+        libraries.visit(visitor);
+    }
 }
 
 /// What a variable or a launcher's flag holds. One that is not known here is searched as text.
@@ -217,6 +253,8 @@ fn kind_of_setting(name: &str) -> Kind {
     let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     if ends_with(&["addr", "comm_id", "endpoint", "_proxy"]) {
         Kind::Hosts
+    } else if ends_with(&["_job_id", "_namespace"]) {
+        Kind::JobId
     } else if ends_with(&["_ifname"]) {
         Kind::Label
     } else if ends_with(&["nccl_net", "_family", "_hca", "-backend"]) {
@@ -228,10 +266,6 @@ fn kind_of_setting(name: &str) -> Kind {
 
 fn settings(settings: &mut BTreeMap<String, String>, visitor: Visitor) {
     settings.iter_mut().for_each(|(name, value)| value.visit(kind_of_setting(name), visitor));
-}
-
-fn variables(variables: &mut Option<BTreeMap<String, String>>, visitor: Visitor) {
-    variables.iter_mut().for_each(|variables| settings(variables, visitor));
 }
 
 fn file_settings(settings: &mut BTreeMap<String, FileSetting>, visitor: Visitor) {

@@ -4,6 +4,7 @@
 
 mod addresses;
 mod fields;
+mod job_names;
 mod names;
 mod pieces;
 
@@ -14,6 +15,7 @@ use sha2::{Digest, Sha256};
 
 use self::addresses::{Addresses, Block};
 use self::fields::{Field, Fields, Kind};
+use self::job_names::JobNames;
 use self::names::Names;
 use self::pieces::Piece;
 use crate::capture::{Body, Capture, Writer};
@@ -30,6 +32,7 @@ pub fn redact(captures: &mut Vec<Capture>) {
 struct Survey {
     blocks: BTreeSet<Block>,
     names: Names,
+    job_names: JobNames,
 }
 
 impl Survey {
@@ -43,6 +46,9 @@ impl Survey {
 
     fn learn_text(&mut self, text: &str, kind: Kind) {
         self.names.learn_owners(text);
+        if kind == Kind::AddressKey {
+            self.job_names.learn_address_key(text);
+        }
         for piece in pieces::of(text, kind) {
             match piece {
                 Piece::Address(block) => self.blocks.extend([block]),
@@ -55,13 +61,18 @@ impl Survey {
 
     fn aliases(mut self) -> Aliases {
         self.names.assign();
-        Aliases { addresses: Addresses::of(&self.blocks), names: self.names }
+        Aliases {
+            addresses: Addresses::of(&self.blocks),
+            names: self.names,
+            job_names: self.job_names,
+        }
     }
 }
 
 struct Aliases {
     addresses: Addresses,
     names: Names,
+    job_names: JobNames,
 }
 
 impl Aliases {
@@ -79,6 +90,9 @@ impl Aliases {
             Piece::Hardware(address) => self.names.hardware(address),
             Piece::Host(name) => self.names.host(name),
             Piece::Id(id) => digest(id),
+            Piece::JobId(id) => self.job_names.id(id),
+            Piece::Key(key) => self.job_names.key(key),
+            Piece::Program(name) => self.job_names.program(name),
             Piece::Path(path) => self.names.path(path, kind),
             Piece::Uid(uid) => self.names.uid(uid).to_string(),
             Piece::User(words) | Piece::Words(words) => self.names.in_words(words),

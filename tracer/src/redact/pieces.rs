@@ -16,7 +16,10 @@ pub enum Piece<'a> {
     Hardware(&'a str),
     Host(&'a str),
     Id(&'a str),
+    JobId(&'a str),
+    Key(&'a str),
     Path(&'a str),
+    Program(&'a str),
     User(&'a str),
     Uid(u32),
     /// It may hold a name that is known from elsewhere.
@@ -40,9 +43,15 @@ pub fn of(text: &str, kind: Kind) -> Vec<Piece<'_>> {
     let finders: &[fn(&str) -> Found] = match kind {
         Kind::File => return vec![Piece::Path(text)],
         Kind::Id => return vec![Piece::Id(text)],
+        Kind::JobId => return vec![Piece::JobId(text)],
+        Kind::Key | Kind::AddressKey => return vec![Piece::Key(text)],
+        Kind::Program => {
+            let (folder, name) = text.split_at(text.rfind('/').map_or(0, |slash| slash + 1));
+            return vec![Piece::Path(folder), Piece::Program(name)];
+        }
         Kind::Vocabulary => return vec![Piece::Syntax(text)],
         Kind::Hosts => &[schemes, ipv6, ipv4, hosts],
-        Kind::Key => &[ipv6, ipv4],
+        Kind::Release => &[ipv6, ipv4],
         Kind::Label => &[paths, ipv6, ipv4, hardware],
         Kind::Text if text.starts_with('/') => return vec![Piece::Path(text)],
         Kind::Text => &[paths, ipv6, ipv4, hardware, owners, domains],

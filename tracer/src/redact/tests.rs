@@ -24,10 +24,25 @@ fn names_keep_their_relations() {
         (Hosts, ".acme.com,127.0.0.1", ".domain1.com,127.0.0.1"),
         (Hosts, "head:29500", "host3:29500"),
         (File, "/home/ada/.nccl.conf", "/dir1/dir2/.nccl.conf"),
-        (Key, "/job/gpu-2_4711_0", "/job/host4_4711_0"),
-        (Key, "/ada/gpu-20", "/user1/gpu-20"),
-        (Key, "/torch.rendezvous.x/HEAD", "/torch.rendezvous.x/HEAD"),
+        (Label, "gpu-2_4711_0", "host4_4711_0"),
+        (Label, "ada.gpu-20", "user1.gpu-20"),
         (Vocabulary, "head", "head"),
+    ]);
+}
+
+#[test]
+fn a_jobs_keys_programs_and_id_are_hidden_and_what_every_job_has_is_not() {
+    become_these([
+        (AddressKey, "/4711/default_pg/0//cpu//0/3071", "/key1/default_pg/0//cpu//0/3071"),
+        (Key, "/4711/moonshot/3071", "/key1/key2/3071"),
+        (Key, "/torch.rendezvous.4711", "/key3"),
+        (Key, "/moonshot/4711", "/key2/key1"),
+        (JobId, "4711", "job1"),
+        (Program, "moonshot.py", "program1.py"),
+        (Program, "moonshot.train", "program2"),
+        (Program, "/opt/moonshot/pt_moonshot", "/dir1/dir2/program3"),
+        (Program, "/opt/python3.12", "/dir1/python3.12"),
+        (Program, "torch.distributed.run", "torch.distributed.run"),
     ]);
 }
 

@@ -15,6 +15,7 @@ mod startup;
 pub mod terminal;
 pub mod text;
 mod traffic;
+mod verdict;
 
 use std::collections::BTreeMap;
 
@@ -24,37 +25,13 @@ use serde::Serialize;
 pub use self::remarks::hand_off_advice;
 pub use self::rows::*;
 use self::section::Section;
-use crate::capture::{Capture, Depth, LossStage};
-use crate::model::{JobRef, Model, runs};
+use self::verdict::Fate;
+pub use self::verdict::Verdict;
+use crate::capture::{Capture, Depth, LossStage, Unread};
+use crate::model::{Model, runs};
 use crate::rules::{self, Finding, words};
 
 pub const SCHEMA: u32 = 1;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Verdict {
-    Clean,
-    Faults,
-    Inconclusive,
-}
-
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Clean => "clean",
-            Self::Faults => "faults",
-            Self::Inconclusive => "inconclusive",
-        }
-    }
-
-    pub fn exit_status(self) -> u8 {
-        match self {
-            Self::Clean => 0,
-            Self::Faults => 1,
-            Self::Inconclusive => 3,
-        }
-    }
-}
 
 #[derive(Serialize, JsonSchema)]
 pub struct Report {
@@ -65,8 +42,10 @@ pub struct Report {
     pub lost_events: Option<u64>,
     /// Where they were lost.
     pub lost_by_stage: BTreeMap<LossStage, u64>,
-    /// A capture ends before its recorder did, or is damaged.
+    /// A capture ends before its recorder did, is damaged or could not be read.
     pub partial: bool,
+    /// The files and folders that could not be read, or only in part.
+    pub unread: Vec<Unread>,
     pub findings: Vec<Finding>,
     /// What the captures could not show, and where to look next.
     pub remarks: Vec<String>,
@@ -161,6 +140,20 @@ impl Report {
         self
     }
 
+    /// What was not read may show a fault, so the rest cannot be called clean.
+    pub fn note_unread(&mut self, unread: Vec<Unread>) {
+        if unread.is_empty() {
+            return;
+        }
+        if self.verdict == Verdict::Clean {
+            self.verdict = Verdict::Inconclusive;
+            let count = words::count(unread.len(), "path");
+            self.summary = format!("no fault was seen, but {count} could not be read");
+        }
+        self.remarks.splice(..0, unread.iter().map(Unread::to_string));
+        (self.partial, self.unread) = (true, unread);
+    }
+
     /// What every report opens with.
     pub fn sections(&self) -> Vec<Section> {
         let runs = (1..).zip(&self.runs).map(|(number, run)| {
@@ -195,36 +188,20 @@ impl Report {
         let training: Vec<_> = model
             .job_refs()
             .filter(|job| model.has_training_traffic(*job) || !model[*job].ranks.is_empty())
+            .map(|job| (job, Fate::of(model, job)))
             .collect();
         let faults = findings.iter().filter(|finding| finding.is_fault()).count();
-        let unfinished = training.iter().find(|job| !model.started_up(**job));
-        let (verdict, summary) = match unfinished {
-            _ if faults > 0 => {
-                (Verdict::Faults, format!("{} found", words::count(faults, "fault")))
-            }
-            _ if training.is_empty() => {
-                (Verdict::Inconclusive, "no NCCL, Gloo or TCPStore traffic was seen".into())
-            }
-            Some(job) => (
-                Verdict::Inconclusive,
-                format!(
-                    "start-up did not finish, and no known fault explains it{}",
-                    stragglers(model, *job)
-                ),
-            ),
-            None if model.lost_events > 0 || model.cut_off => {
-                (Verdict::Inconclusive, "no fault was seen, but the recording is incomplete".into())
-            }
-            None => {
-                let captured = ranks.iter().filter(|row| row.captured).count();
-                let ranks =
-                    if captured == 0 { "the job".into() } else { words::count(captured, "rank") };
-                let (hosts, connections) = (
-                    words::count(model.hosts.len(), "host"),
-                    words::count(connections.len(), "connection"),
-                );
-                (Verdict::Clean, format!("{ranks} on {hosts} started up over {connections}"))
-            }
+        let (verdict, summary) = if faults > 0 {
+            (Verdict::Faults, format!("{} found", words::count(faults, "fault")))
+        } else {
+            let captured = ranks.iter().filter(|row| row.captured).count();
+            let started = format!(
+                "{} on {} started up over {}",
+                if captured == 0 { "the job".into() } else { words::count(captured, "rank") },
+                words::count(model.hosts.len(), "host"),
+                words::count(connections.len(), "connection"),
+            );
+            verdict::without_faults(model, &training, &started)
         };
         Self {
             schema: SCHEMA,
@@ -237,6 +214,7 @@ impl Report {
                 .then_some(model.lost_events),
             lost_by_stage: model.lost_by_stage.clone(),
             partial: model.cut_off,
+            unread: Vec::new(),
             remarks: remarks::of(model, verdict, &training),
             setup: setup::of(model, &findings),
             findings,
@@ -251,15 +229,5 @@ impl Report {
             runs: Vec::new(),
             idle: training.is_empty() && faults == 0 && model.lost_events == 0 && !model.cut_off,
         }
-    }
-}
-
-fn stragglers(model: &Model, job: JobRef) -> String {
-    let mut ranks = model.current_ranks(job);
-    ranks.retain(|_, process| !model[*process].is_connected());
-    if ranks.is_empty() {
-        String::new()
-    } else {
-        format!(": {} did not connect to all peers", words::ranks(ranks.into_keys()))
     }
 }

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::Verdict;
+use super::{Fate, Verdict};
 use crate::capture::{Depth, Errno, LossStage, hands_off};
-use crate::model::{JobRef, Model, Socket};
+use crate::model::{JobRef, Model, Progress, Socket};
 use crate::rules::{dials, words};
 
 /// A job that was attached to may simply be at work, unless it has been silent this long.
 const SILENT: Duration = Duration::from_secs(5);
 
-pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
+pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<String> {
     let mut remarks = Vec::from_iter(gaps(model));
     if verdict == Verdict::Faults {
         return remarks;
@@ -25,15 +25,15 @@ pub fn of(model: &Model, verdict: Verdict, training: &[JobRef]) -> Vec<String> {
             .map(|process| hand_off_advice(&process.facts.name)),
     );
     remarks.extend(silent_host(model).or_else(|| between_attempts(model)));
-    for job in training {
+    for (job, fate) in training {
         let seen = model.current_ranks(*job);
         if let Some(world_size) = model.world_size(*job).filter(|size| seen.len() < *size as usize)
         {
             remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
         }
-        remarks.extend(
-            beyond_tcp(model, *job).filter(|_| model.started_up(*job) && model.lost_events == 0),
-        );
+        if model.started_up(*job) {
+            remarks.extend(beyond_tcp(model, *job, fate));
+        }
     }
     remarks
 }
@@ -104,47 +104,36 @@ words::briefly(model, Some(key)), model[process.host].name))
 }
 
 /// For a job that started up and then did not end well.
-fn beyond_tcp(model: &Model, job: JobRef) -> Option<String> {
+fn beyond_tcp(model: &Model, job: JobRef, fate: &Fate) -> Option<String> {
     const NEXT: &str = "Sockets cannot show RDMA, GPU peer access or shared memory. Look at each rank's stack (`py-spy dump --pid PID`) \
         and at NCCL_DEBUG=INFO, then try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, and check `df /dev/shm`";
-    if model.succeeded(job) {
-        return None;
-    }
     let name = &model[job].name;
-    let until = model[job]
-        .launches
-        .iter()
-        .map(|launch| {
-            model[*launch]
-                .timed_out
-                .or(model[*launch].end.map(|(at, _)| at))
-                .unwrap_or(model[model[*launch].host].watched_until)
-        })
-        .min()?;
-    let connections = || model.sockets_of_job(job).filter(|socket| socket.is_connection());
-    let moved = connections()
-        .filter(|socket| socket.protocol != crate::model::Protocol::Store)
-        .filter_map(|socket| socket.last_traffic.filter(|at| *at < until))
-        .max();
-    let silence = moved.map(|moved| until.since(moved)).filter(|silence| *silence >= SILENT);
+    let (progress, until) = match *fate {
+        Fate::Succeeded | Fate::Ran { progress: Progress::Moving, .. } => return None,
+        Fate::Ran { progress, until, .. } => (progress, until),
+        Fate::Ended { at, .. } => (model.progress(job, at), at),
+    };
     let troubled = |socket: &Socket| {
         socket.stall.is_some()
             || socket.undelivered() > 0 && socket.finished.is_none()
             || socket.error.is_some_and(|(at, _)| at < until)
+            || model[socket.host].was_blind(socket.last_alive(), until)
     };
-    let running = model[job]
-        .launches
-        .iter()
-        .all(|launch| model[*launch].attached && model[*launch].end.is_none());
-    match silence.filter(|_| !connections().any(troubled)) {
-        Some(silence) => Some(format!(
-            "if {name} hangs, TCP is not the cause on these hosts: its connections are up, all that was sent has been delivered, and nothing has moved for {}. {NEXT}",
-            words::duration(silence)
-        )),
-        None => {
-            (!running).then(|| format!("{name} did not end well, but its TCP start-up did. {NEXT}"))
+    let mut connections = model.sockets_of_job(job).filter(|socket| socket.is_connection());
+    Some(match (progress, fate) {
+        (Progress::Silent(silence), _) if silence >= SILENT && !connections.any(troubled) => {
+            format!(
+                "if {name} hangs, TCP is not the cause on these hosts: its connections are up, all that was sent has been delivered, and nothing has moved for {}. {NEXT}",
+                words::duration(silence)
+            )
         }
-    }
+        (_, Fate::Ended { .. }) => {
+            format!(
+                "{name} did not end well, but its TCP start-up did. Read its ranks' logs, starting with the first to end"
+            )
+        }
+        _ => format!("{name} may hang, or may be at work in a way that TCP does not show. {NEXT}"),
+    })
 }
 
 /// What to do about a program that starts the job out of the recorder's sight.

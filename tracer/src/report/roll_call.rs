@@ -16,7 +16,8 @@ pub fn of(report: &Report) -> Option<Section> {
     let (mut groups, mut absent) =
         (BTreeMap::<_, Vec<&RankRow>>::new(), BTreeMap::<_, Vec<_>>::new());
     report.ranks.iter().for_each(|row| {
-        groups.entry((&row.job, row.reached, row.stage, row.captured)).or_default().push(row)
+        let group = (&row.job, row.reached, row.stage, &row.ending, row.captured);
+        groups.entry(group).or_default().push(row)
     });
     report.absent_ranks.iter().for_each(|row| absent.entry(&row.job).or_default().push(row.rank));
     let mut groups: Vec<_> = groups.into_values().collect();
@@ -29,10 +30,12 @@ pub fn of(report: &Report) -> Option<Section> {
             .pid
             .filter(|_| rows.len() == 1)
             .map_or(String::new(), |pid| format!(" (pid {pid})"));
-        let progress = match (rows[0].stage, describe(rows[0].reached)) {
-            (Stage::Exited, reached) => format!("{reached}, then {}", describe(Stage::Exited)),
-            (_, reached) if !rows[0].captured => format!("{reached}, as other hosts saw"),
-            (stage, _) => describe(stage).into(),
+        let progress = match (&rows[0].ending, describe(rows[0].reached)) {
+            (Some(ending), reached) => {
+                format!("{reached}, then {}", ending.trim_start_matches("was "))
+            }
+            (None, reached) if !rows[0].captured => format!("{reached}, as other hosts saw"),
+            (None, _) => describe(rows[0].stage).into(),
         };
         format!(
             "{}{} on {}{pid}: {progress}",

@@ -20,6 +20,8 @@ pub struct RankRow {
     pub stage: Stage,
     /// The furthest stage of start-up that it is known to have got to.
     pub reached: Stage,
+    /// How it ended, as `was stopped by SIGTERM`. Null if it succeeded or has not ended.
+    pub ending: Option<String>,
     /// False if it is known only from what it told a captured host.
     pub captured: bool,
     pub times: Times,
@@ -96,6 +98,7 @@ fn captured(model: &Model, job: JobRef, key: ProcessRef) -> Option<RankRow> {
         pid: Some(process.facts.pid),
         stage: process.stage()?,
         reached: member.reached,
+        ending: model.ending_of(key).filter(|end| !end.is_success()).map(|end| end.to_string()),
         captured: true,
         times: Times {
             started: Some(process.started.seconds()),
@@ -120,6 +123,7 @@ fn uncaptured(
         pid: *pid,
         stage: Stage::Published,
         reached: Stage::Published,
+        ending: None,
         captured: false,
         times: Times { published: Some(advert.at.seconds()), ..Times::default() },
     }

@@ -3,7 +3,7 @@
 use super::bind_conflict::Conflict;
 use super::words::{self, count};
 use super::{Confidence, Evidence, Finding};
-use crate::model::{Model, Refusal};
+use crate::model::{Model, Refusal, Socket};
 
 impl Conflict<'_> {
     /// The finding without its fix. `history` tells how the holder came by the port.
@@ -17,8 +17,8 @@ impl Conflict<'_> {
             self.severity,
             format!("{subject} could not bind port {}: {reason}", address.port()),
         );
-        finding.confidence =
-            Confidence::proven_if(self.holder.is_none() || !model[self.socket.host].gaps);
+        let may_have_let_go = |holder: &Socket| model[holder.host].was_blind(holder.opened, at);
+        finding.confidence = Confidence::proven_if(!self.holder.is_some_and(may_have_let_go));
         if let Some((picker, gone)) =
             self.picker(model).and_then(|picker| Some((picker, picker.gone?)))
         {

@@ -57,8 +57,9 @@ fn forged_reset(model: &Model, job: JobRef, socket: &Socket) -> Option<Finding> 
     let peer = &model[socket.peer.filter(|_| socket.peer == socket.counterpart)?];
     let open = peer.finished.is_none_or(|finished| finished > at)
         && (peer.reset_received.is_some() || peer.closed.is_none_or(|closed| closed > at + MARGIN));
-    let watched = !model[peer.host].gaps
-        && !model[socket.host].gaps
+    let seen = |end: &Socket| !model[end.host].was_blind(end.opened, at + MARGIN);
+    let watched = seen(peer)
+        && seen(socket)
         && (peer.closed.is_some() || model[peer.host].watched_until > at + MARGIN);
     // The second reset may be the first one's honest consequence.
     let own_doing = peer.reset_sent.is_some_and(|sent| sent < at + MARGIN)

@@ -114,7 +114,7 @@ fn finding(model: &Model, attempt: &Attempt) -> Option<Finding> {
         .collect();
     finding.hosts = sides.map(|(host, _)| host.clone()).collect();
     finding.confidence = Confidence::proven_if(
-        listener.is_some() && !candidates.is_empty() && !model[dial.host].gaps,
+        listener.is_some() && !candidates.is_empty() && !model[dial.host].has_gap_since(dialled),
     );
     finding.cause = match far_host {
         _ if !candidates.is_empty() => Some(format!("this can block it: {}", candidates.join("; "))),

@@ -6,7 +6,7 @@ use super::Confidence;
 use super::loopback_advertised::Case;
 use super::loopback_adverts::{DIAL_TIME, victims};
 use crate::capture::{Direction, Errno, Message};
-use crate::model::{Library, Model, Place, Socket};
+use crate::model::{Library, Model, Moment, Place, Socket};
 
 /// How far apart two hosts' clocks may be when no connection has aligned them.
 const CLOCK_SLACK: Duration = Duration::from_secs(600);
@@ -53,6 +53,7 @@ pub(super) fn case<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Lib
             && (listener.any_port || awaits_check_ins(listener) || waits_undecoded(listener))
     };
     let listener = model.host_refs().flat_map(|host| model.listeners_at(host, address)).find(meant);
+    let may_hide_a_listener = model[dial.host].has_gap(Moment::LONG_AGO, at);
     let (library, harm) = match listener {
         Some(listener) => (
             (listener.listens_like_nccl()
@@ -62,12 +63,12 @@ pub(super) fn case<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Lib
                         && !model[owner].has_gloo_thread()
                 }))
             .then_some(Library::Nccl),
-            Confidence::proven_if(listener.any_port && !model[dial.host].gaps),
+            Confidence::proven_if(listener.any_port && !may_hide_a_listener),
         ),
         None if checking_in
             && model[dial.host].is_ephemeral(address.port())
             && model[owner].setting("NCCL_COMM_ID").is_none()
-            && !model[dial.host].gaps =>
+            && !may_hide_a_listener =>
         {
             (Some(Library::Nccl), Confidence::Likely)
         }

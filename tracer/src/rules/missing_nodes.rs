@@ -15,7 +15,7 @@ pub fn finding(model: &Model, job: JobRef) -> Option<Finding> {
 
 fn at_head(model: &Model, job: JobRef, key: ProcessRef) -> Option<Finding> {
     let (head, host) = (&model[key], &model[model[key].host]);
-    let (_, port) = head.facts.meeting_place().filter(|_| !host.gaps)?;
+    let (_, port) = head.facts.meeting_place().filter(|_| !host.has_gap_since(head.started))?;
     let needed: usize = head.facts.flags.get("nnodes")?.split(':').next()?.parse().ok()?;
     let answered = |socket: &&Socket| {
         socket.listener.is_some()

@@ -157,10 +157,15 @@ pub fn diagnose(model: &Model) -> Vec<Finding> {
         if let Some(first) = first {
             first.consequences.extend(casualties(model, job, first));
         }
-        // Every fault rests on the job not having got over it, which a gap could hide.
-        if model[job].launches.iter().any(|launch| model[model[*launch].host].gaps) {
-            let own = |finding: &&mut Finding| finding.job == model[job].name && finding.is_fault();
-            findings.iter_mut().filter(own).for_each(|fault| fault.confidence = Confidence::Likely);
+        // Every fault but a death rests on the job not having got over it, which a gap could hide.
+        let hosts = || model[job].launches.iter().map(|launch| &model[model[*launch].host]);
+        for finding in findings.iter_mut().filter(|finding| finding.job == model[job].name) {
+            if finding.is_fault()
+                && finding.code != peer_died::RULE.code
+                && hosts().any(|host| host.has_gap_since(finding.at))
+            {
+                finding.confidence = Confidence::Likely;
+            }
         }
     }
     findings
@@ -193,14 +198,12 @@ fn by_job<T>(
 /// The ranks that failed by themselves after the first cause.
 fn casualties(model: &Model, job: JobRef, cause: &Finding) -> Vec<String> {
     let mut by_fate: BTreeMap<String, Vec<_>> = BTreeMap::new();
-    for process in model[job].ranks.iter().map(|process| &model[*process]) {
-        let stopped = process.launch.and_then(|launch| model[launch].timed_out);
-        if let (Some(member), Some((at, status))) = (&process.member, process.exit)
-            && status.is_own_failure()
-            && at > cause.at
-            && stopped.is_none_or(|stopped| at < stopped)
+    for process in &model[job].ranks {
+        if let (Some(member), Some(ending)) = (&model[*process].member, model.ending_of(*process))
+            && ending.is_failure()
+            && ending.at > cause.at
         {
-            by_fate.entry(status.to_string()).or_default().push(member.rank);
+            by_fate.entry(ending.to_string()).or_default().push(member.rank);
         }
     }
     by_fate.into_iter().map(|(fate, ranks)| format!("{} {fate}", words::ranks(ranks))).collect()

@@ -122,7 +122,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
         words::list(finding.hosts.clone())
     );
     (finding.confidence, finding.passing) =
-        (Confidence::proven_if(case.was_told && !model[host].gaps), true);
+        (Confidence::proven_if(case.was_told && !model[host].has_gap_since(case.first)), true);
     let deed = format!(
         "asked DNS for {name} ({}; {}), and has made no connection since",
         count(case.queries, "time"),

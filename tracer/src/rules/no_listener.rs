@@ -92,8 +92,9 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
     if model.on_port(host, target.port()).any(|socket| socket.listening.is_some()) {
         return None;
     }
-    finding.confidence =
-        Confidence::proven_if(!model[host].gaps && model[host].watched_until > first.opened);
+    finding.confidence = Confidence::proven_if(
+        !model[host].has_gap_since(first.opened) && model[host].watched_until > first.opened,
+    );
     let lost_head = dials.iter().find(|dial| {
         dial.host == host && dial.owner.is_some_and(|owner| model[owner].is_torchrun())
     });

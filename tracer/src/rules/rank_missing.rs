@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use super::{Confidence, Evidence, Finding, Severity, missing_nodes, patience, words};
-use crate::model::{Gathering, Library, Model, Socket, Stage};
+use crate::model::{Gathering, Library, Model, Moment, Socket, Stage};
 
 rule! {
     /// Some ranks never came, and the others waited for them.
@@ -44,10 +44,15 @@ fn finding(model: &Model, gathering: &Gathering) -> Option<Finding> {
     let severity = patience::severity(model, server.owner?, last.at)?;
     let verb = if severity == Severity::Error { "never came" } else { "not here yet" };
     let waited = host.watched_until.since(last.at);
+    // With all ranks there the group would have formed, so a single absence is certain.
+    let certain = missing.len() == 1
+        || !host.has_gap_since(
+            server.listener.map_or(Moment::LONG_AGO, |listener| model[listener].opened),
+        );
     let absent = words::ranks(missing);
     let mut finding =
         Finding::new(model, job, last.at, severity, format!("{absent} of {world_size} {verb}"));
-    finding.passing = true;
+    (finding.passing, finding.confidence) = (true, Confidence::proven_if(certain));
     finding.evidence.push(Evidence::of_arrival(model, last));
     let came = words::ranks(gathering.arrivals.iter().filter_map(|advert| advert.rank));
     let deed =

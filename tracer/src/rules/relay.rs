@@ -166,7 +166,7 @@ fn loss<'a>(model: &'a Model, passage: &'a Passage, from_client: bool) -> Option
     };
     // Only timing ties together the two sockets of a forwarder that the client dialled knowingly.
     let certain = ended.is_some()
-        && !watcher.gaps
+        && !watcher.has_gap_since(sender.opened)
         && !sender.relays
         && client_side.is_some_and(|inbound| diverted(model, &model[inbound]));
     due.then_some(Loss {

@@ -86,7 +86,7 @@ fn is_stranger(model: &Model, job: JobRef, socket: &Socket) -> bool {
     // A rank's first bytes may be on their way.
     if socket.end_of_input().is_none()
         && model[socket.host].watched_until.since(socket.opened) < RECOVERY
-        || model[socket.host].gaps
+        || model[socket.host].has_gap(Moment::LONG_AGO, socket.closed.unwrap_or(Moment::NEVER))
     {
         return false;
     }

@@ -103,18 +103,24 @@ fn clocks_that_are_minutes_apart_change_nothing() {
 }
 
 #[test]
-fn lost_events_forbid_clean_and_proof_from_absence() {
-    let with_loss = |case| {
+fn loss_weakens_only_claims_about_its_own_interval() {
+    let with_loss = |case, throughout: bool| {
         let mut captures = stored(case);
-        let body = Body::Lost { stage: LossStage::RingBuffer, count: 3 };
-        captures.iter_mut().for_each(|capture| {
-            capture.events.insert(0, Event { t: HostTime(0), body: body.clone() })
-        });
+        for capture in &mut captures {
+            let t = if throughout { capture.events.last().unwrap().t } else { capture.header.t };
+            let body = Body::Lost { stage: LossStage::RingBuffer, count: 3 };
+            capture.events.insert(0, Event { t, body });
+        }
         Report::of(&captures)
     };
-    let healthy = with_loss("healthy-torchrun");
-    assert_eq!((healthy.verdict, healthy.lost_events), (Verdict::Inconclusive, Some(6)));
-    assert_eq!(with_loss("nccl-antivirus").findings[0].confidence, Confidence::Likely);
+    for (throughout, verdict, confidence) in [
+        (true, Verdict::Inconclusive, Confidence::Likely),
+        (false, Verdict::Clean, Confidence::Proven),
+    ] {
+        let healthy = with_loss("healthy-torchrun", throughout);
+        assert_eq!((healthy.verdict, healthy.lost_events), (verdict, Some(6)));
+        assert_eq!(with_loss("nccl-antivirus", throughout).findings[0].confidence, confidence);
+    }
 }
 
 proptest! {

@@ -1,14 +1,18 @@
 //! A recording of processes that are already running.
 
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use nix::unistd::{dup2_stderr, dup2_stdout};
 
+use super::account::Account;
 use super::journal::Journal;
+use super::privilege::{self, Reach};
 use super::remote::Remote;
-use super::{privilege, scribe, signals};
+use super::{scribe, signals};
 use crate::capture::{Body, Depth, Event, Header};
 use crate::failure::Usage;
 use crate::record::protocol::{Hooks, Reply, Request, Selection, Setup};
@@ -24,6 +28,8 @@ pub struct Attachment<'a> {
     pub hooks: Hooks,
     pub duration: Option<Duration>,
     pub dir: &'a Path,
+    pub user: Option<Account>,
+    pub log: Option<&'a Path>,
     pub max_bytes: u64,
     pub verbose: bool,
 }
@@ -31,8 +37,13 @@ pub struct Attachment<'a> {
 impl Attachment<'_> {
     /// Records until the time is up, a signal comes or, for a pid, the process ends.
     pub fn record(self) -> Result<Journal> {
-        let recorder = privilege::recorder_under_sudo()?;
+        let recorder = match &self.user {
+            Some(user) => privilege::recorder_for(user)?,
+            None => privilege::recorder_under_sudo(Reach::Everyone)?,
+        };
         let dir = scribe::prepare(self.dir).map_err(Usage)?;
+        let log = self.log.map(open_log).transpose().map_err(Usage)?;
+        log.iter().try_for_each(dup2_stderr)?;
         let (remote, (header, host)) =
             self.best_recorder(recorder.unwrap_or_else(privilege::start_recorder))?;
         let interrupted = signals::interruption()?;
@@ -45,6 +56,8 @@ impl Attachment<'_> {
         let mut journal = Journal::start(&dir, host, header, self.max_bytes)?;
         let count = if let Reply::Attached(Ok(count)) = answer { count } else { 0 };
         terminal::to_stderr(&terminal::notice(&opening(count, duration)));
+        // Whoever reads the old standard output learns from its end that the recording has begun.
+        log.iter().try_for_each(dup2_stdout)?;
 
         let (started, mut early) = (Instant::now(), early.into_iter());
         let mut ended = false;
@@ -95,7 +108,7 @@ impl Attachment<'_> {
             },
             Err(reason) => {
                 let (ours, theirs) = UnixStream::pair()?;
-                std::thread::spawn(move || server::serve(theirs));
+                std::thread::spawn(move || server::serve(theirs, None));
                 (Remote::new(ours)?, reason)
             }
         };
@@ -103,6 +116,11 @@ impl Attachment<'_> {
         let ready = remote.start(Setup::new(Hooks::None, self.verbose))?;
         Ok((remote, ready))
     }
+}
+
+fn open_log(path: &Path) -> Result<File> {
+    let file = File::options().create(true).append(true).open(path);
+    file.with_context(|| format!("cannot write {}. Name another file with --log", path.display()))
 }
 
 fn opening(processes: usize, duration: Option<Duration>) -> String {

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::privilege;
+use super::account::Account;
 use super::remote::Remote;
+use super::{privilege, sudo};
 use crate::record::protocol::{Hooks, Setup};
 use crate::record::{firewall, preflight};
 
@@ -37,8 +38,7 @@ pub fn all(dir: &Path, verbose: bool) -> Vec<(&'static str, Outcome)> {
         0,
         ("kernel", outcome(types, format!("Linux {}, with BTF", preflight::kernel_release()))),
     );
-    let as_user =
-        privilege::sudo_user().and_then(|user| user.iter().try_for_each(privilege::become_user));
+    let as_user = sudo::caller().and_then(|caller| caller.iter().try_for_each(Account::assume));
     checks.push((
         "folder",
         outcome(as_user.and_then(|()| folder(dir)), format!("{} can be written", dir.display())),

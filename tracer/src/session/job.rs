@@ -12,6 +12,7 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use procfs::process::Stat;
 
+use super::dispositions;
 use super::signals::{self, Caught, Witness};
 use crate::capture::Status;
 use crate::record::proc;
@@ -37,10 +38,15 @@ impl Job {
         let tell_signal = tell.clone();
         let _witness =
             signals::catch(move |caught| drop(tell_signal.send(Happening::Signal(caught))))?;
-        // A hook makes std use fork and execvp. glibc's posix_spawn would leave two signals ignored
+        // A hook also makes std use fork and execvp. glibc's posix_spawn would leave two signals ignored
         // and refuse a script without `#!`, unlike a shell.
-        // SAFETY: the hook does nothing.
-        unsafe { command.pre_exec(|| Ok(())) };
+        // SAFETY: the hook is async-signal-safe.
+        unsafe {
+            command.pre_exec(|| {
+                dispositions::restore();
+                Ok(())
+            })
+        };
         Ok(command.spawn().map(|child| {
             let pid = Pid::from_raw(child.id() as i32);
             std::thread::spawn(move || {
@@ -72,8 +78,9 @@ impl Job {
                 Ok(Happening::Signal(Caught::Alone(signal) | Caught::WithGroup(signal))) => signal,
                 _ => return Ok(Some(Status::from_wait(self.child.wait()?.into_raw()))),
             };
-            // It fails only for a job that has ended, which the next round finds.
-            let _ = kill(self.pid(), signal);
+            // SAFETY: the call takes only integers. It fails only for a job that has ended, which
+            // the next round finds.
+            unsafe { libc::kill(self.pid().as_raw(), signal) };
         }
     }
 

@@ -99,6 +99,10 @@ impl Journal {
             }
             None => None,
         };
+        // The readings from before a stop show whether the job was still moving.
+        if matches!(event.body, Body::Timeout { .. } | Body::Stop { .. }) {
+            self.readings.clear();
+        }
         if event.body != Body::Tick {
             self.last_change = Instant::now();
         }

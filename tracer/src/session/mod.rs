@@ -5,9 +5,11 @@
 //! listens to the *recorder*, the only process with privilege. Both are detached, so any wrapper
 //! can leave as soon as its command ends.
 
+pub mod account;
 pub mod attachment;
 pub mod checkup;
 pub mod collector;
+mod dispositions;
 mod helpers;
 mod job;
 pub mod journal;
@@ -17,6 +19,7 @@ pub mod privilege;
 pub mod remote;
 mod scribe;
 pub mod signals;
+pub mod sudo;
 pub mod wrapped;
 
 use std::io;
@@ -36,6 +39,7 @@ use self::collector::{FromCollector, ToCollector};
 use self::helpers::detached;
 pub use self::helpers::own_program;
 pub use self::observer::Observer;
+use self::privilege::EarlyRecorder;
 use crate::capture::{Pid, Status};
 use crate::failure::Usage;
 use crate::record::{link, namespaces, preflight};
@@ -67,8 +71,14 @@ struct Live {
 }
 
 impl Session {
-    pub fn join(dir: &Path, program: &str, max_bytes: u64, verbose: bool) -> Result<Self> {
-        let mut recorder = privilege::recorder_under_sudo()?.transpose()?;
+    pub fn join(
+        recorder: EarlyRecorder,
+        dir: &Path,
+        program: &str,
+        max_bytes: u64,
+        verbose: bool,
+    ) -> Result<Self> {
+        let mut recorder = recorder.transpose()?;
         preflight::btf()?;
         let dir = scribe::prepare(dir).map_err(Usage)?;
         let mut address = meeting_place(&dir)?;

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 
+use super::Session;
 use super::collector::ToCollector;
-use super::{Session, privilege};
+use super::privilege::{self, Reach};
 use crate::capture::{self, Status};
 use crate::failure::Usage;
 use crate::model::Model;
@@ -17,8 +18,9 @@ pub struct Observer(Result<Session>);
 
 impl Observer {
     pub fn start(dir: &Path, program: &str, verbose: bool) -> Result<Self> {
-        match Session::join(dir, program, super::journal::DEFAULT_MAX_BYTES, verbose) {
-            Err(error) if error.is::<Usage>() || privilege::sudo_user()?.is_some() => Err(error),
+        let recorder = privilege::recorder_under_sudo(Reach::Caller)?;
+        match Session::join(recorder, dir, program, super::journal::DEFAULT_MAX_BYTES, verbose) {
+            Err(error) if error.is::<Usage>() => Err(error),
             session => Ok(Self(
                 session.inspect(|session| session.live.muted.store(true, Ordering::Relaxed)),
             )),

@@ -6,34 +6,94 @@
 //! so a *witness* process sits in the group: what it does not get was for the wrapper alone.
 
 use std::io::{self, Read, Write};
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigSet, Signal};
-use signal_hook::iterator::Signals;
+use libc::c_int;
+use nix::errno::Errno;
+use nix::sys::signal::SigSet;
 
+use super::dispositions;
 use super::helpers::{own_program, without_descriptors};
 
-const PASSED_ON: [Signal; 7] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-    Signal::SIGALRM,
+/// Those of job control, which act on the wrapper as on the job, and those about its own pipes and
+/// children.
+const NOT_PASSED_ON: [c_int; 8] = [
+    libc::SIGKILL,
+    libc::SIGSTOP,
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+    libc::SIGCONT,
+    libc::SIGCHLD,
+    libc::SIGPIPE,
 ];
+const FAULTS: [c_int; 6] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 /// How far apart the wrapper and the witness may notice the same signal.
 const TOGETHER: Duration = Duration::from_millis(250);
 
+/// The descriptor to which the handler writes each signal's number.
+static CAUGHT: AtomicI32 = AtomicI32::new(-1);
+
+fn passed_on() -> impl Iterator<Item = c_int> {
+    let real_time = libc::SIGRTMIN()..=libc::SIGRTMAX();
+    (1..=libc::SIGSYS).filter(|signal| !NOT_PASSED_ON.contains(signal)).chain(real_time)
+}
+
+fn passed_on_set() -> SigSet {
+    let mut set = *SigSet::empty().as_ref();
+    // SAFETY: `set` is initialised, and each number is a signal's.
+    unsafe {
+        passed_on().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+        SigSet::from_sigset_t_unchecked(set)
+    }
+}
+
+extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    let errno = Errno::last_raw();
+    // SAFETY: the kernel gives a valid `info`, and each call is async-signal-safe.
+    unsafe {
+        let by_kernel = (*info).si_code > 0;
+        if by_kernel && FAULTS.contains(&signal) {
+            dispositions::set(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        } else if by_kernel || (*info).si_pid() != libc::getpid() {
+            libc::write(CAUGHT.load(Ordering::Relaxed), [signal as u8].as_ptr().cast(), 1);
+        }
+    }
+    Errno::set_raw(errno);
+}
+
+/// Gives a stream with the number of each signal that others send from now on.
+fn install_handlers() -> io::Result<UnixStream> {
+    let (numbers, writer) = UnixStream::pair()?;
+    writer.set_nonblocking(true)?;
+    CAUGHT.store(writer.into_raw_fd(), Ordering::Relaxed);
+    // Under nohup, a HUP is no request to stop.
+    let wanted = |signal: &c_int| *signal != libc::SIGHUP || !dispositions::was_ignored(*signal);
+    for signal in passed_on().filter(wanted) {
+        // SAFETY: zeroes are a valid `sigaction`, and the handler is async-signal-safe.
+        Errno::result(unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = on_signal as *const () as usize;
+            action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, std::ptr::null_mut())
+        })?;
+    }
+    Ok(numbers)
+}
+
 /// Who a caught signal went to.
 pub enum Caught {
-    Alone(Signal),
-    WithGroup(Signal),
+    Alone(c_int),
+    WithGroup(c_int),
 }
 
 pub struct Witness(Child);
@@ -48,7 +108,7 @@ impl Drop for Witness {
 /// For the recorder and the collector. A scheduler signals every process of a job, and they must
 /// outlast it to report. Each ends when its socket closes.
 pub fn withstand() -> io::Result<()> {
-    Ok(SigSet::from_iter(PASSED_ON).thread_block()?)
+    Ok(passed_on_set().thread_block()?)
 }
 
 /// For a command that has no job of its own. Gives a test of whether it has been asked to stop.
@@ -82,18 +142,13 @@ pub fn catch(mut deliver: impl FnMut(Caught) + Send + 'static) -> io::Result<Wit
             && report.send((i32::from(number[0]), Instant::now())).is_ok()
         {}
     });
-    // A handler would undo `nohup` for the job: handlers are reset by exec, and "ignore" is kept.
-    let ignored = procfs::process::Process::myself()
-        .and_then(|me| me.status())
-        .map_or(0, |status| status.sigign);
-    let numbers = PASSED_ON
-        .map(|signal| signal as i32)
-        .into_iter()
-        .filter(|number| ignored >> (number - 1) & 1 == 0);
-    let mut signals = Signals::new(numbers)?;
+    let mut numbers = install_handlers()?;
     std::thread::spawn(move || {
-        let mut unclaimed = Vec::new();
-        for signal in signals.forever().filter_map(|number| Signal::try_from(number).ok()) {
+        // The job inherits the main thread's mask, and may lift it.
+        let _ = passed_on_set().thread_unblock();
+        let (mut unclaimed, mut number) = (Vec::new(), [0]);
+        while numbers.read_exact(&mut number).is_ok() {
+            let signal = number[0].into();
             let with_group = was_witnessed(signal, &witnessed, &mut unclaimed);
             deliver(if with_group { Caught::WithGroup(signal) } else { Caught::Alone(signal) });
         }
@@ -102,14 +157,14 @@ pub fn catch(mut deliver: impl FnMut(Caught) + Send + 'static) -> io::Result<Wit
 }
 
 fn was_witnessed(
-    signal: Signal,
+    signal: c_int,
     reports: &Receiver<(i32, Instant)>,
     unclaimed: &mut Vec<(i32, Instant)>,
 ) -> bool {
     let caught = Instant::now();
     loop {
         unclaimed.retain(|(_, at)| caught.saturating_duration_since(*at) < 2 * TOGETHER);
-        if let Some(index) = unclaimed.iter().position(|(number, _)| *number == signal as i32) {
+        if let Some(index) = unclaimed.iter().position(|(number, _)| *number == signal) {
             unclaimed.remove(index);
             return true;
         }
@@ -128,8 +183,9 @@ pub fn witness() -> io::Result<()> {
     });
     let mut number = 0;
     loop {
-        io::stdout().write_all(&[number])?;
+        io::stdout().write_all(&[number as u8])?;
         io::stdout().flush()?;
-        number = SigSet::from_iter(PASSED_ON).wait()? as u8;
+        // SAFETY: both pointers are to live values.
+        unsafe { libc::sigwait(passed_on_set().as_ref(), &mut number) };
     }
 }

@@ -20,8 +20,9 @@ use crate::failure::Usage;
 use crate::record::preflight;
 use crate::record::protocol::{Hooks, Request, Selection, Setup};
 use crate::report::terminal;
+use crate::session::privilege::{self, EarlyRecorder};
 use crate::session::remote::Remote;
-use crate::session::{privilege, signals};
+use crate::session::signals;
 
 /// The longest that a reader which has stopped may delay the command's exit status.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -42,8 +43,7 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn start(options: Options) -> Result<Self> {
-        let recorder = privilege::recorder_under_sudo()?;
+    pub fn start(recorder: EarlyRecorder, options: Options) -> Result<Self> {
         preflight::btf()?;
         let remote = Remote::new(recorder.unwrap_or_else(privilege::start_recorder)?)?;
         let hooks = Hooks::Calls { follow_forks: options.follow_forks, bytes: options.bytes };

@@ -6,7 +6,7 @@ mod line;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use ranksnoop_ebpf::{Call, CallRecord, Entered, Spin, SpinKey};
 
 use self::details::Details;
@@ -14,6 +14,7 @@ pub use self::line::{Line, Outcome};
 use super::client::Client;
 use super::kernel::Kernel;
 use super::parse::{self, Record};
+use super::proc::Handle;
 use super::processes::Processes;
 use super::protocol::{Reply, Request, Selection};
 use super::selection::Selector;
@@ -59,8 +60,8 @@ impl CallTracer {
     pub fn step(&mut self, request: Option<Request>) -> Vec<Reply> {
         let answer = match request {
             Some(Request::Launch { pid, .. }) => {
-                let followed =
-                    self.client.check(pid).and_then(|()| self.kernel.follow_children(pid, LAUNCH));
+                let wrapper = self.client.open(pid);
+                let followed = wrapper.and_then(|own| self.kernel.follow_children(&own, LAUNCH));
                 Some(Reply::launched(followed.map(|()| LAUNCH)))
             }
             Some(Request::Attach(selection)) => Some(Reply::attached(self.attach(selection))),
@@ -87,24 +88,34 @@ impl CallTracer {
         let Selection::Pid(root) = selection else { bail!("only a pid can be traced") };
         let family = Selector::new(selection, self.client)?.newcomers(|_| false);
         let mut count = 0;
-        for pid in family
-            .iter()
-            .map(|stat| Pid(stat.pid as u32))
-            .filter(|pid| self.follow_forks || *pid == root)
-        {
-            if let Err(error) = self.kernel.adopt(pid, LAUNCH) {
-                self.out.push(Reply::Warning(format!("pid {pid} is left out: {error:#}")));
+        for stat in family {
+            let pid = Pid(stat.pid as u32);
+            if !self.follow_forks && pid != root {
                 continue;
             }
+            let process = match self.adopt(pid, stat.starttime) {
+                Ok(process) => process,
+                Err(error) => {
+                    self.out.push(Reply::Warning(format!("pid {pid} is left out: {error:#}")));
+                    continue;
+                }
+            };
             count += 1;
             let mut events = Vec::new();
-            self.processes.look_up(pid.0, Some(LAUNCH), &mut events);
+            self.processes.adopt(&process, LAUNCH, &mut events);
             self.out.extend(events.into_iter().map(Reply::Event));
-            let blocked =
-                threads::of(pid).into_iter().filter_map(|thread| details::blocked(pid, &thread));
+            let blocked = threads::of(&process)
+                .into_iter()
+                .filter_map(|thread| details::blocked(pid, &thread));
             self.out.extend(blocked.map(|line| Reply::Line(line.into())));
         }
         Ok(count)
+    }
+
+    fn adopt(&mut self, pid: Pid, started: u64) -> Result<Handle> {
+        let process = Handle::started_at(pid, started).context("it has ended")?;
+        self.client.check(&process)?;
+        self.kernel.adopt(&process, LAUNCH).map(|()| process)
     }
 
     /// Handles a batch of records. Returns whether more are waiting.
@@ -121,9 +132,9 @@ impl CallTracer {
         let ((head, record), mut events) = (parse::record(bytes)?, Vec::new());
         match record {
             Record::Task(task) => self.processes.introduce(&task, &mut events),
-            Record::Exit(exit) => {
+            Record::Exit(status) => {
                 self.end_spins(|line, _| line.pid.0 == head.pid);
-                let body = self.processes.exit(head.pid, exit.status)?;
+                let body = self.processes.exit(head.pid, status)?;
                 events.push(Event { t: HostTime(head.time), body });
             }
             Record::Call(record, data) => self.call(&record, data)?,

@@ -1,17 +1,19 @@
 //! Takes processes that are already running into the job.
 
 use std::collections::HashMap;
-use std::io;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use procfs::process::Stat;
 
 use super::Recorder;
 use crate::capture::{Body, Event, LaunchId, Pid, ProcessId};
 use crate::record::libraries::Occasion;
+use crate::record::proc::Handle;
 use crate::record::protocol::Selection;
 use crate::record::selection::Selector;
 use crate::record::{now, proc, threads};
+
+const ENDED: &str = "it ended during the snapshot";
 
 struct Adopted {
     launch: LaunchId,
@@ -75,7 +77,7 @@ impl Recorder {
         let mut adopted = Vec::new();
         for stat in &newcomers {
             match self.adopt_one(stat) {
-                Ok(process) => adopted.push((process, Pid(stat.pid as u32))),
+                Ok(process) => adopted.push(process),
                 // One that comes and goes later on was never part of what the user asked about.
                 Err(_) if self.ticks > 0 => {}
                 Err(error) => self
@@ -88,10 +90,11 @@ impl Recorder {
             self.scope.review(now(), &mut self.out);
             self.last_stirred = std::time::Instant::now();
         }
-        for (process, pid) in &adopted {
+        for process in &adopted {
+            let Some(handle) = self.processes.open(*process) else { continue };
             self.inspect(*process, Occasion::Attached);
             let threads =
-                threads::folded(threads::of(*pid), |inode| self.sockets.with_inode(inode));
+                threads::folded(threads::of(&handle), |inode| self.sockets.with_inode(inode));
             self.out.push(Event { t: now(), body: Body::Threads { process: *process, threads } });
         }
         adopted.len()
@@ -99,21 +102,18 @@ impl Recorder {
 
     fn adopt_one(&mut self, stat: &Stat) -> Result<ProcessId> {
         let pid = Pid(stat.pid as u32);
-        let netns = self.watch(pid).map_err(|error| {
-            let is_gone = error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
-            if is_gone || self.client.check(pid).is_err() {
-                anyhow::anyhow!("it ended during the snapshot")
-            } else {
-                error
-            }
-        })?;
+        let handle = Handle::started_at(pid, stat.starttime).context(ENDED)?;
+        let netns = match self.watch(&handle) {
+            Err(_) if !handle.has_running_thread() => anyhow::bail!(ENDED),
+            netns => netns?,
+        };
+        // It may have run a setuid program since it was selected.
+        self.client.check(&handle)?;
         let inherited = self.launch_of(stat.ppid as u32);
         let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
-        self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(pid, launch))?;
+        self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
         let mut events = Vec::new();
-        let process = self.processes.look_up(pid.0, Some(launch), &mut events);
+        let process = self.processes.adopt(&handle, launch, &mut events);
         if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
             let file = facts.executable.as_deref().and_then(|path| path.rsplit('/').next());
             self.new_launch(

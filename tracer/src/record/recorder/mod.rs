@@ -16,6 +16,7 @@ use super::kernel::Kernel;
 use super::libraries::Inspector;
 use super::lookups::{Lookups, Names};
 use super::namespaces::View;
+use super::proc::Handle;
 use super::processes::Processes;
 use super::protocol::{Reply, Request};
 use super::scope::Scope;
@@ -44,6 +45,9 @@ pub struct Recorder {
     /// Wanted once the records so far are handled.
     surveys: Vec<(Netns, Survey)>,
     launches: u32,
+    wrappers: Vec<(Handle, LaunchId)>,
+    /// A process has been asked to stop, so its sockets' counters are wanted at once.
+    sample_due: bool,
     ticks: u64,
     last_tick: Instant,
     last_review: Instant,
@@ -67,6 +71,8 @@ impl Recorder {
             names: Names::default(),
             surveys: Vec::new(),
             launches: 0,
+            wrappers: Vec::new(),
+            sample_due: false,
             ticks: 0,
             last_tick: Instant::now(),
             last_review: Instant::now(),
@@ -101,11 +107,13 @@ impl Recorder {
     }
 
     fn launch(&mut self, pid: Pid, program: String) -> Result<LaunchId> {
-        self.client.check(pid)?;
-        let netns = self.watch(pid).context("cannot list the existing sockets")?;
+        let wrapper = self.client.open(pid)?;
+        let netns = self.watch(&wrapper).context("cannot list the existing sockets")?;
         self.survey();
         let launch = self.new_launch(program, netns, false);
-        self.kernel.as_mut().context("no eBPF programs are loaded")?.follow(pid, launch)?;
+        self.kernel.as_mut().context("no eBPF programs are loaded")?.follow(&wrapper, launch)?;
+        self.wrappers.retain(|(wrapper, _)| wrapper.has_running_thread());
+        self.wrappers.push((wrapper, launch));
         Ok(launch)
     }
 
@@ -117,8 +125,8 @@ impl Recorder {
     }
 
     /// Starts watching the process's namespace, or takes its view of one already watched.
-    fn watch(&mut self, pid: Pid) -> Result<Netns> {
-        let view = View::of(pid)?;
+    fn watch(&mut self, process: &Handle) -> Result<Netns> {
+        let view = View::of(process)?;
         let netns = view.netns;
         if let Some(watched) = self.watched.get_mut(&netns) {
             watched.look_through(view);
@@ -142,6 +150,9 @@ impl Recorder {
                 Some(kernel) => kernel.wait(),
                 None => std::thread::sleep(REVIEW / 4),
             }
+        }
+        if std::mem::take(&mut self.sample_due) && self.scope.has_live_sockets() {
+            self.sample();
         }
         self.survey();
         self.note_libraries(false);

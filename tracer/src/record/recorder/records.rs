@@ -10,6 +10,7 @@ use crate::capture::{
 };
 use crate::record::libraries::Occasion;
 use crate::record::parse::{self, Record};
+use crate::record::proc::Handle;
 use crate::wire::nccl;
 
 /// A flood of records must not keep requests and ticks waiting.
@@ -34,8 +35,18 @@ impl Recorder {
         let t = HostTime(head.time);
         match record {
             Record::Task(task) => self.processes.introduce(&task, events),
-            Record::Exit(exit) => {
-                let body = self.processes.exit(head.pid, exit.status)?;
+            Record::Signal(signal) => {
+                let is_target =
+                    |wrapper: &Handle| wrapper.pid.0 == head.pid && wrapper.stat().is_some();
+                let body = match self.wrappers.iter().find(|(wrapper, _)| is_target(wrapper)) {
+                    Some(&(_, launch)) => Body::Stop { launch, signal },
+                    None => Body::Signal { process: self.processes.known(head.pid)?, signal },
+                };
+                self.sample_due |= matches!(body, Body::Stop { .. });
+                events.push(Event { t, body });
+            }
+            Record::Exit(status) => {
+                let body = self.processes.exit(head.pid, status)?;
                 let end = self.adoption.exit(head.pid, &body);
                 events.extend([body].into_iter().chain(end).map(|body| Event { t, body }));
             }
@@ -75,7 +86,7 @@ impl Recorder {
                     .into_iter()
                     .chain(facts.variable("MASTER_ADDR"))
                     .for_each(|name| self.names.add(name));
-                view_of = Some(facts.pid).filter(|_| !self.watched.contains_key(&facts.netns));
+                view_of = Some(facts.process).filter(|_| !self.watched.contains_key(&facts.netns));
             }
             Body::Exit { process, .. } => {
                 self.note_libraries(false);
@@ -91,7 +102,7 @@ impl Recorder {
                     refused = Some((*socket, 0))
                 }
                 Change::Listen { process, backlog, .. } => {
-                    view_of = self.scope.job_pid(*process);
+                    view_of = Some(*process);
                     self.inspect(
                         *process,
                         if *backlog == nccl::BACKLOG {
@@ -102,7 +113,7 @@ impl Recorder {
                     );
                 }
                 Change::Dial { process, .. } | Change::Accept { process, .. }
-                    if self.scope.job_pid(*process).is_some() =>
+                    if self.scope.in_job(Some(*process)) =>
                 {
                     self.last_stirred = Instant::now();
                     self.inspect(*process, Occasion::FirstSocket);
@@ -121,17 +132,18 @@ impl Recorder {
             _ => {}
         }
         self.scope.admit(event, &mut self.out);
-        if let Some(Err(error)) = view_of.map(|pid| self.watch(pid)) {
+        if let Some(process) = view_of.and_then(|process| self.processes.open(process))
+            && let Err(error) = self.watch(&process)
+        {
             log::debug!("a process left before its namespaces were read: {error}");
         }
         refused.into_iter().for_each(|(socket, port)| self.examine(socket, port));
     }
 
     pub(super) fn inspect(&mut self, process: ProcessId, occasion: Occasion) {
-        self.scope
-            .job_pid(process)
-            .into_iter()
-            .for_each(|pid| self.inspector.ask(process, pid, occasion));
+        if self.scope.in_job(Some(process)) {
+            self.inspector.ask(process, occasion, || self.processes.open(process));
+        }
     }
 
     /// Has it found out who holds the port that a socket was refused, or any port for 0.

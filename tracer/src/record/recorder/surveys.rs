@@ -54,7 +54,7 @@ impl Recorder {
             let owner = holders.get(&entry.inode).map(|holder| {
                 *owners
                     .entry(holder.pid)
-                    .or_insert_with(|| self.processes.look_up(holder.pid, None, &mut events))
+                    .or_insert_with(|| self.processes.look_up(holder.pid, &mut events))
             });
             self.sockets.found(netns, entry, owner, &mut events);
         }

@@ -3,6 +3,7 @@
 //! No kernel address and no payload gets past this module.
 
 mod hooks;
+mod pace;
 mod snapshots;
 
 use std::net::SocketAddr;
@@ -24,6 +25,7 @@ struct Tracked {
     /// Set once its FIN is queued, which would count as a byte from then on.
     final_written: Option<u64>,
     sampled: Option<Change>,
+    pace: pace::Pace,
     /// Its counters at the latest sample, and for how long they had been stuck then.
     reading: Option<(TcpInfo, u32)>,
     /// Its namespace and state in the latest snapshot, if no record has shown it.

@@ -101,7 +101,12 @@ impl Sockets {
             }
             _ => tracked.counters(entry, info),
         };
-        if tracked.sampled.replace(change.clone()).as_ref() != Some(&change) {
+        // That a silence has grown is no news.
+        let mut news = change.clone();
+        if let Change::Sample { movement: Some(movement), .. } = &mut news {
+            movement.idle_ms = 0;
+        }
+        if tracked.sampled.replace(news.clone()) != Some(news) {
             out.push(event(now(), socket, change));
         }
         Some(Progress {
@@ -119,10 +124,15 @@ impl Tracked {
         let peer_closed = matches!(tcp_state(info.state), CloseWait | LastAck | Closing);
         let acked = if self.side.is_some() { info.bytes_acked } else { info.payload_acked() };
         let stuck_ms = info.stuck_ms(entry.unacked, self.reading.as_ref());
-        self.reading = Some((info, stuck_ms));
+        let first = self.reading.replace((info, stuck_ms)).is_none();
         let bytes =
             self.bytes(acked, entry.unacked, info.bytes_received, entry.unread, peer_closed);
-        Change::Sample { bytes, stall: info.stall(stuck_ms) }
+        let (t, total) = (now(), bytes.acked + bytes.arrived);
+        if first && self.found.is_some() {
+            self.pace.begin_at(t, total, info.idle_ms());
+        }
+        let movement = self.pace.read(t, total, info.idle_ms());
+        Change::Sample { bytes, stall: info.stall(stuck_ms), movement }
     }
 }
 

@@ -59,12 +59,12 @@ function ticks([from, to]) {
   return times.filter((time) => time <= to).map((time) => [time, `${time.toFixed(digits)} s`]);
 }
 
-function fate({ stage, reached, times, captured }) {
+function fate({ stage, reached, ending, times, captured }) {
   if (captured === false) return "published; no capture";
   // The times are those of its first group, and `reached` is of its latest.
   const regressed = times.connected !== null && reached !== "connected";
   const progress = regressed ? "stuck in a later group" : (PROGRESS[reached] ?? reached);
-  return times.ended === null ? progress : `${progress}, ${stage}`;
+  return times.ended === null ? progress : `${progress}, ${ending?.replace(/^was /, "") ?? stage}`;
 }
 
 function timelineView(report) {
@@ -117,7 +117,7 @@ function timelineView(report) {
     const { ended } = rank.times;
     const exited = rank.stage === "exited";
     if (exited && ended !== null && ended >= span()[0]) {
-      marks.push(placed(element("b", "exit", "×"), ended, `exited at ${seconds(ended)}`));
+      marks.push(placed(element("b", "exit", "×"), ended, `${rank.ending} at ${seconds(ended)}`));
     }
     const place = [rank.host, report.several_jobs && rank.job].filter(Boolean).join(", ");
     const label = element(

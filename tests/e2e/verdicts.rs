@@ -1,0 +1,129 @@
+//! `clean` is said only of a job that succeeded or was still moving, and each end is named rightly.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, Running, stop_all};
+
+#[track_caller]
+fn is_inconclusive(report: &Outcome, phrase: &str) {
+    assert_eq!(report.is_quiet().says(&[phrase]).json["verdict"], "inconclusive");
+}
+
+fn all_say(ranks: &mut [Running], text: &str) {
+    ranks.iter_mut().for_each(|rank| _ = rank.wait_for(text));
+}
+
+fn pid_of_rank(lab: &Lab, rank: usize) -> Pid {
+    lab.wait_for_finding("connected to its peers");
+    Pid::from_raw(lab.report().column("ranks", "pid")[rank].parse().unwrap())
+}
+
+#[test]
+fn a_job_that_hangs_in_mid_run_is_not_clean_even_if_it_then_exits_with_0() {
+    let lab = Lab::new(2);
+    let mut ranks = lab.run_each(|rank| {
+        Program::train(rank, 2, &["exit_0_on_stop", "init", "reduce", "reduce", "hang"])
+    });
+    all_say(&mut ranks, "hanging");
+    lab.wait_for_finding("TCP is not the cause");
+    stop_all(&mut ranks);
+    is_inconclusive(&lab.report(), "no data had moved between its ranks");
+    lab.report().says(&["connected to its peers, then stopped by SIGTERM"]);
+    ranks.iter_mut().for_each(|rank| assert!(rank.succeeds().contains("\ninconclusive: ")));
+}
+
+#[test]
+fn a_job_that_is_stopped_at_work_is_clean_however_slow_its_steps() {
+    for (compute, warm_up, pause) in [("0.05", "3", 0), ("6", "17", 4)] {
+        let lab = Lab::new(2);
+        let mut ranks = lab.run_each(|rank| {
+            let rank = Program::train(rank, 2, &["init", "work"]);
+            rank.env("TRAIN_COMPUTE", compute).env("TRAIN_WARM_UP", warm_up)
+        });
+        all_say(&mut ranks, "at work");
+        // The pause is the case: it is longer than a job with quick steps is allowed.
+        std::thread::sleep(std::time::Duration::from_secs(pause));
+        stop_all(&mut ranks);
+        lab.report().is_clean().says(&["data was still moving when SIGTERM stopped it"]);
+        assert!(ranks[0].output().contains("\nclean: "), "{}", ranks[0].output());
+    }
+}
+
+#[test]
+fn attach_tells_a_busy_job_from_one_with_a_frozen_rank() {
+    let lab = Lab::new(1);
+    let rank = |rank| Program::train(rank, 2, &["init", "work"]);
+    let mut ranks = [0, 1].map(|number| lab.spawn(0, rank(number)));
+    all_say(&mut ranks, "at work");
+    let attach = || {
+        let attach = lab.attachment(&["--netns", &lab[0].netns_path(), "--duration", "6"]);
+        let live = Outcome::printed_by(&mut lab.spawn(0, attach));
+        assert_eq!(live.json["verdict"], lab.report().json["verdict"]);
+        lab.forget_captures();
+        live
+    };
+    assert!(!attach().is_clean().text.contains("nothing has moved"));
+    let _frozen = crate::support::steering::Stopped::new(ranks[1].pid());
+    is_inconclusive(&attach(), "nothing has moved");
+}
+
+#[test]
+fn a_time_limit_is_named_in_the_roll_call() {
+    let lab = Lab::new(1);
+    let job = Program::train(0, 1, &["init", "hang"]);
+    let wrapper = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--timeout", "20", "--"];
+    assert!(lab.spawn(0, job.under(&wrapper)).ends_with(124).contains("hanging"));
+    is_inconclusive(&lab.report(), "connected to its peers, then stopped by --timeout");
+}
+
+#[test]
+fn ranks_that_fail_alike_blame_none_even_behind_a_script_that_succeeds() {
+    for stagger in ["0", "1.5"] {
+        let lab = Lab::new(1);
+        let ranks = "for rank in 0 1 2; do RANK=$rank \"$@\" & done; wait";
+        let job = Program::train(0, 3, &["init", "reduce", "fail"]).env("TRAIN_STAGGER", stagger);
+        let live = lab.run(0, job.under(&["sh", "-c", ranks, "sh"])).succeeds();
+        assert!(!live.contains("peer-died") && live.contains("\ninconclusive: "), "{live}");
+        is_inconclusive(&lab.report(), "each of ranks 0-2 exited with status 1");
+    }
+}
+
+#[test]
+fn one_rank_that_fails_while_the_others_go_on_is_named() {
+    let lab = Lab::new(1);
+    let steps = ["init", "reduce", "fail_on_rank_1", "hang"];
+    let mut ranks = [0, 1].map(|rank| lab.run(0, Program::train(rank, 2, &steps)));
+    lab.wait_for_finding("error[peer-died]");
+    stop_all(&mut ranks);
+    lab.report().names("peer-died", &["node0"]).is("proven").says(&["rank 1 on node0 exited"]);
+}
+
+#[test]
+fn a_rank_that_is_killed_after_logging_its_metrics_is_named() {
+    let lab = Lab::new(2);
+    let server = Program::new(&[PYTHON, "-u", "-m", "http.server", "-b", "127.0.0.1", "8080"]);
+    let _servers = [0, 1].map(|host| lab.outsider(host, server.clone()));
+    let steps = ["init", "reduce", "log_metrics", "crash_on_rank_1", "reduce"];
+    let ranks = lab.run_each(|rank| Program::train(rank, 2, &steps).env("TRAIN_SIGNAL", 9));
+    ranks.into_iter().for_each(|mut rank| drop(rank.fails()));
+    for report in [lab.report(), lab.report_of(1)] {
+        report.names("peer-died", &["node1"]).is("proven").says(&["then killed by SIGKILL"]);
+    }
+}
+
+#[test]
+fn a_kill_that_follows_an_unheeded_request_is_not_the_out_of_memory_killers() {
+    for request in [Signal::SIGTERM, Signal::SIGINT] {
+        let lab = Lab::new(2);
+        let mut ranks = lab.train(&["ignore_stop", "init", "reduce", "hang"]);
+        all_say(&mut ranks, "hanging");
+        let pids = [1, 0].map(|rank| pid_of_rank(&lab, rank));
+        pids.iter().for_each(|pid| kill(*pid, request).unwrap());
+        kill(pids[0], Signal::SIGKILL).unwrap();
+        assert!(!ranks[1].fails().contains("out-of-memory"));
+        kill(pids[1], Signal::SIGKILL).unwrap();
+        ranks[0].fails();
+        is_inconclusive(&lab.report(), &format!("stopped by {request} and then SIGKILL"));
+    }
+}
