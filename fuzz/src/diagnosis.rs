@@ -1,7 +1,7 @@
 //! Any captures give a report that is safe to print and claims no more than they hold.
 
 use crate::files;
-use crate::report::{Report, Verdict, markdown, terminal, text};
+use ranksnoop_diagnosis::report::{Report, Verdict, markdown, style, text};
 
 /// The input is the text of captures, one after another.
 pub fn check(input: &[u8]) {
@@ -14,9 +14,9 @@ pub fn check(input: &[u8]) {
     }
 }
 
-/// Removes ranksnoop's own styles and, unlike `terminal::plain`, no other escape code.
+/// Removes ranksnoop's own styles and, unlike `style::plain`, no other escape code.
 fn without_styles(styled: String) -> String {
-    use terminal::{BOLD, CYAN, DIM, GREEN, RED, YELLOW};
+    use style::{BOLD, CYAN, DIM, GREEN, RED, YELLOW};
     [RED, YELLOW, GREEN, CYAN, BOLD, DIM].into_iter().fold(styled, |text, style| {
         text.replace(&format!("{style}"), "").replace(&format!("{style:#}"), "")
     })

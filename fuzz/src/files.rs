@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::capture::{self, Body, Event, Loaded};
+use ranksnoop_capture::{self as capture, Body, Event, Loaded};
 
 /// Opens `content` as `ranksnoop report` opens a file.
 pub(crate) fn load(content: &[u8]) -> Option<Loaded> {

@@ -1,7 +1,7 @@
 //! Any bytes, in any pieces and with any holes, decode to messages that a capture can hold.
 
-use crate::capture::Message;
-use crate::wire::{self, Chunk, Conversation, Side};
+use ranksnoop_capture::Message;
+use ranksnoop_capture::wire::{self, Chunk, Conversation, Side};
 
 /// Divides the input into calls. The byte after it says who made the call and what was missed.
 const NEXT_CALL: u8 = 0xfe;

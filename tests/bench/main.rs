@@ -3,9 +3,6 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a measurement fails")]
 
-#[allow(dead_code, unused_imports, reason = "only its reader is timed")]
-#[path = "../../tracer/src/capture/mod.rs"]
-mod capture;
 mod comparison;
 mod footprint;
 mod loops;
@@ -64,7 +61,7 @@ fn main() {
         return kind.perform(count);
     }
     if let Some(folder) = options.decode {
-        return std::mem::forget(capture::load(&[folder]).unwrap());
+        return std::mem::forget(ranksnoop_capture::load(&[folder]).unwrap());
     }
     let rows = if options.rows.is_empty() { Row::value_variants() } else { &options.rows };
     for row in rows {

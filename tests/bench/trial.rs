@@ -13,9 +13,7 @@ use crate::support::steering::{RECORDER, descriptor_numbers};
 use crate::support::{Background, Lab, Program, RANKSNOOP, Running, wait_until};
 use crate::workloads::Workload;
 
-#[allow(dead_code, reason = "only its table is needed")]
-#[path = "../../tracer/src/record/syscalls.rs"]
-mod syscalls;
+use ranksnoop_recorder::syscalls;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tracer {

@@ -1,27 +1,19 @@
 //! ranksnoop. docs/architecture.md is the map of these modules.
 
 mod audit;
-mod capture;
 mod cli;
 mod failure;
 mod lab;
-mod model;
 mod probe;
-mod record;
-mod redact;
-mod report;
-mod rules;
 mod session;
 mod team;
+mod terminal;
 mod trace;
 mod units;
-mod wire;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-
-use crate::report::terminal;
 
 fn main() -> ExitCode {
     let cli = cli::Cli::parse();

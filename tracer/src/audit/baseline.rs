@@ -80,7 +80,7 @@ impl Baseline {
     fn from_document(value: serde_json::Value) -> Result<Self> {
         let schema = value["schema"].as_u64().unwrap_or_default();
         ensure!(
-            schema <= crate::report::SCHEMA.into(),
+            schema <= ranksnoop_diagnosis::report::SCHEMA.into(),
             "it has schema {schema}, from a newer ranksnoop"
         );
         serde_json::from_value(value).context("it is damaged")

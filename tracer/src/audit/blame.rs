@@ -4,19 +4,23 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use super::{Trial, inventory};
-use crate::model::{Model, Passage, Socket};
-use crate::rules::{relay, relay_advice, words};
+use ranksnoop_diagnosis::model::{Model, RelayPath, Socket};
+use ranksnoop_diagnosis::rules::{
+    between::{relay, relay_advice},
+    words,
+};
 
 /// The relay's socket on each attempt that went through one, by the attempt's address.
 pub type Relays<'a> = HashMap<SocketAddr, &'a Socket>;
 
 pub fn relays(model: &Model) -> Relays<'_> {
-    let on_passage =
-        |passage: &Passage| relay::culprit(model, passage, None).zip(passage.address(model));
+    let on_relay_path = |relay_path: &RelayPath| {
+        relay::culprit(model, relay_path, None).zip(relay_path.address(model))
+    };
     model
-        .passages
+        .relay_paths
         .iter()
-        .filter_map(on_passage)
+        .filter_map(on_relay_path)
         .map(|(inbound, address)| (address, inbound))
         .collect()
 }

@@ -6,8 +6,8 @@ use std::fs;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::capture::{Action, HostFacts};
-use crate::rules::words;
+use ranksnoop_capture::{Action, HostFacts};
+use ranksnoop_diagnosis::rules::words;
 
 /// The kernel cuts a process's name to this many bytes.
 const NAME_BYTES: usize = 15;
@@ -98,7 +98,7 @@ pub fn product_of(process_name: &str) -> Option<String> {
 }
 
 fn products() -> Vec<Item> {
-    let processes = crate::record::proc::all();
+    let processes = ranksnoop_recorder::proc::all();
     let running: BTreeMap<_, _> =
         processes.filter_map(|process| Some((process.stat().ok()?.comm, process.pid))).collect();
     let modules = fs::read_to_string("/proc/modules").unwrap_or_default();

@@ -18,9 +18,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use self::checks::{CHECKS, Check};
 pub use self::results::Results;
 use self::trial::{Role, Tally};
-use crate::record::host;
 use crate::session::Observer;
 use crate::team::{Seat, Store, Table};
+use ranksnoop_recorder::host;
 
 /// One check along one path.
 struct Trial {

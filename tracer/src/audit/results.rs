@@ -8,11 +8,11 @@ use super::blame::{self, Relays, blamed, exclusions};
 use super::checks::{CHECKS, Check};
 use super::inventory::{self, Item};
 use super::{Measured, Trial};
-use crate::capture::Pid;
-use crate::model::Model;
-use crate::record::{host, preflight};
-use crate::report::{Report, Verdict};
-use crate::rules::words;
+use ranksnoop_capture::Pid;
+use ranksnoop_diagnosis::model::Model;
+use ranksnoop_diagnosis::report::{Report, Verdict};
+use ranksnoop_diagnosis::rules::words;
+use ranksnoop_recorder::{host, preflight};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

@@ -2,8 +2,8 @@
 
 use super::inventory::Item;
 use super::results::Results;
-use crate::report::section::Section;
-use crate::rules::words;
+use ranksnoop_diagnosis::report::section::Section;
+use ranksnoop_diagnosis::rules::words;
 
 impl Results {
     pub fn sections(&self) -> Vec<Section> {

@@ -109,7 +109,7 @@ fn open_ports(
         match check.shape {
             // Bound, so that it cannot become somebody else's.
             Shape::Closed => reserved.push(socket),
-            _ => listeners.push(socket.listen(crate::wire::nccl::BACKLOG)?.into()),
+            _ => listeners.push(socket.listen(ranksnoop_capture::wire::nccl::BACKLOG)?.into()),
         }
     }
     Ok(addresses.into_iter().cycle().take(check.attempts()).collect())

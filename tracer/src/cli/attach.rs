@@ -6,13 +6,13 @@ use clap::Args;
 
 use super::output::{Output, output_file};
 use super::{Folder, SizeLimit};
-use crate::capture::Pid;
 use crate::failure::Usage;
-use crate::record::protocol::{Hooks, Selection};
-use crate::report::Report;
 use crate::session::account::Account;
 use crate::session::attachment::Attachment;
 use crate::session::{places, privilege};
+use ranksnoop_capture::Pid;
+use ranksnoop_diagnosis::report::Report;
+use ranksnoop_recorder::protocol::{Hooks, Selection};
 
 /// Record and diagnose what is already running, starting from a snapshot
 #[derive(Args)]

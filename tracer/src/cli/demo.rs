@@ -4,9 +4,9 @@ use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 
 use crate::lab::scenes::{Fault, Scene};
-use crate::report::terminal::{self, BOLD, DIM, GREEN, RED};
-use crate::report::text;
 use crate::session::{privilege, sudo};
+use crate::terminal::{self, BOLD, DIM, GREEN, RED};
+use ranksnoop_diagnosis::report::text;
 
 /// Plant faults in throwaway network namespaces and diagnose them. Needs no GPU or PyTorch
 #[derive(Args)]
@@ -55,7 +55,10 @@ impl Demo {
             let report = fault.scene().play()?;
             terminal::show(&(text::report(&report) + "\n"))?;
             named += usize::from(
-                report.findings.first().is_some_and(|first| first.code == code && first.is_fault()),
+                report
+                    .findings
+                    .first()
+                    .is_some_and(|first| first.code.to_string() == code && first.is_fault()),
             );
         }
         let style = if named == faults.len() { GREEN } else { RED };

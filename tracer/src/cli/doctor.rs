@@ -2,8 +2,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Folder;
-use crate::report::terminal::{self, GREEN, RED, YELLOW, inert};
 use crate::session::checkup::{self, Outcome};
+use crate::terminal::{self, GREEN, RED, YELLOW, inert};
 
 /// Check that this host can trace, before a job depends on it
 #[derive(Args)]

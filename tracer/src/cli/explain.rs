@@ -2,8 +2,8 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 
 use crate::failure::Usage;
-use crate::report::terminal::{self, BOLD};
-use crate::rules;
+use crate::terminal::{self, BOLD};
+use ranksnoop_diagnosis::rules;
 
 /// Read about a finding, or list them all
 #[derive(Args)]
@@ -30,13 +30,15 @@ impl Explain {
                     .trim_matches(['`', '"', '\''])
                     .to_lowercase()
                     .replace(['_', ' '], "-");
-                let rule = rules::all().find(|rule| rule.code == code).ok_or_else(|| {
-                    let codes: Vec<_> = rules::all().map(|rule| rule.code).collect();
-                    Usage(anyhow!(
-                        "no finding is called `{typed}`. The codes are {}",
-                        codes.join(", ")
-                    ))
-                })?;
+                let rule =
+                    rules::all().find(|rule| rule.code.to_string() == code).ok_or_else(|| {
+                        let codes: Vec<_> =
+                            rules::all().map(|rule| rule.code.to_string()).collect();
+                        Usage(anyhow!(
+                            "no finding is called `{typed}`. The codes are {}",
+                            codes.join(", ")
+                        ))
+                    })?;
                 let bold = |(index, part)| {
                     if index % 2 == 1 {
                         format!("{BOLD}{part}{BOLD:#}")

@@ -7,8 +7,8 @@ use clap::Subcommand;
 
 use crate::lab::actors::Actor;
 use crate::probe::{nccl, worker};
-use crate::record::{capabilities, server};
 use crate::session::{collector, privilege, signals};
+use ranksnoop_recorder::{capabilities, server};
 
 /// The processes that ranksnoop starts for itself. These are no interface, and may change.
 #[derive(Subcommand)]

@@ -19,8 +19,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::capture::Pid;
 use crate::session::journal::DEFAULT_MAX_BYTES;
+use ranksnoop_capture::Pid;
 
 /// Finds out why a distributed training job hangs or dies at start-up, from its sockets
 #[derive(Parser)]

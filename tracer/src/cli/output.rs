@@ -9,11 +9,12 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use crate::audit::baseline::Baseline;
-use crate::capture;
 use crate::failure::Usage;
-use crate::report::section::Section;
-use crate::report::{Report, html, markdown, terminal, text};
 use crate::team::Seat;
+use crate::terminal;
+use ranksnoop_capture as capture;
+use ranksnoop_diagnosis::report::section::Section;
+use ranksnoop_diagnosis::report::{Report, html, markdown, text};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {

@@ -5,12 +5,13 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 
 use super::output::Output;
-use crate::capture::{self, Capture};
 use crate::failure::Usage;
-use crate::report::meter::Meter;
-use crate::report::terminal;
-use crate::rules::words;
-use crate::{redact, report};
+use crate::terminal;
+use crate::terminal::meter::Meter;
+use ranksnoop_capture::redact;
+use ranksnoop_capture::{self as capture, Capture};
+use ranksnoop_diagnosis::report;
+use ranksnoop_diagnosis::rules::words;
 
 /// Diagnose captures together, from one host or many. Needs no privilege
 #[derive(Args)]

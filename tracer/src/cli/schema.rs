@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::Serialize;
 
-use crate::report::{Report, terminal};
+use crate::terminal;
 use crate::{audit, probe};
+use ranksnoop_diagnosis::report::Report;
 
 /// Print the JSON Schema of what `--format json` prints
 #[derive(Args)]

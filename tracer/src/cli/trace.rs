@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use crate::capture::Pid;
 use crate::session::privilege::{self, Reach};
 use crate::session::wrapped::{self, Wrapping};
 use crate::trace::filter::Filter;
 use crate::trace::lines::Style;
 use crate::trace::{Options, Tracer};
+use ranksnoop_capture::Pid;
 
 /// Print one line per socket call, in place of strace
 #[derive(Args)]

@@ -14,11 +14,11 @@ use super::interface;
 use super::libnccl::LibNccl;
 use super::ring::Ring;
 use super::worker::{News, Task, phase, tell};
-use crate::capture::Message;
-use crate::record::host;
 use crate::team::{Seat, Store};
-use crate::wire::nccl::{self, Dialect};
-use crate::wire::{sockaddr, sockaddr_bytes};
+use ranksnoop_capture::Message;
+use ranksnoop_capture::wire::nccl::{self, Dialect};
+use ranksnoop_capture::wire::{sockaddr, sockaddr_bytes};
+use ranksnoop_recorder::host;
 
 /// The release that is imitated when there is no real root: that of the antivirus report.
 const IMITATED: u32 = 22105;

@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use crate::capture::Interface;
-use crate::rules::interface_advice::selects;
+use ranksnoop_capture::Interface;
+use ranksnoop_diagnosis::rules::addresses::interface_advice::selects;
 
 /// Without `NCCL_SOCKET_IFNAME`, the first of these that matches anything wins.
 const DEFAULTS: [&str; 5] = ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"];
@@ -35,7 +35,7 @@ pub fn choose<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::capture::Prefix;
+    use ranksnoop_capture::Prefix;
 
     #[test]
     fn it_follows_nccl() {

@@ -7,9 +7,9 @@ use super::Backend;
 use super::supervisor::Account;
 use super::sweep::Collective;
 use super::worker::combine;
-use crate::report::section::Section;
-use crate::report::{Report, Verdict};
-use crate::rules::words::count;
+use ranksnoop_diagnosis::report::section::Section;
+use ranksnoop_diagnosis::report::{Report, Verdict};
+use ranksnoop_diagnosis::rules::words::count;
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Probe")]

@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, killpg};
 
 use super::worker::{MARKER, Measurement, News};
-use crate::capture::Status;
-use crate::report::terminal;
-use crate::rules::words;
 use crate::session::Observer;
+use crate::terminal;
+use ranksnoop_capture::Status;
+use ranksnoop_diagnosis::rules::words;
 
 /// Once a rank has failed or a fault has been named, the rest need only time to show their part.
 const AFTERMATH: Duration = Duration::from_secs(4);

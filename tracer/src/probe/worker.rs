@@ -59,7 +59,7 @@ pub trait Communicator {
 pub fn tell(news: News) {
     if let Ok(line) = serde_json::to_string(&news) {
         // If the supervisor is gone, so is this process in a moment.
-        let _ = crate::report::terminal::to_stdout(&format!("{MARKER}{line}\n"));
+        let _ = crate::terminal::to_stdout(&format!("{MARKER}{line}\n"));
     }
 }
 

@@ -12,13 +12,13 @@ use super::account::Account;
 use super::journal::Journal;
 use super::privilege::{self, Reach};
 use super::remote::Remote;
-use super::{scribe, signals};
-use crate::capture::{Body, Depth, Event, Header};
+use super::{signals, writer};
 use crate::failure::Usage;
-use crate::record::protocol::{Hooks, Reply, Request, Selection, Setup};
-use crate::record::{now, server};
-use crate::report::terminal;
-use crate::rules::words;
+use crate::terminal;
+use ranksnoop_capture::{Body, Depth, Event, Header};
+use ranksnoop_diagnosis::rules::words;
+use ranksnoop_recorder::protocol::{Hooks, Reply, Request, Selection, Setup};
+use ranksnoop_recorder::{now, server};
 
 /// Without eBPF little is gained by staying. This is long enough to tell a stall from a pause.
 const SNAPSHOTS_ALONE: Duration = Duration::from_secs(10);
@@ -41,7 +41,7 @@ impl Attachment<'_> {
             Some(user) => privilege::recorder_for(user)?,
             None => privilege::recorder_under_sudo(Reach::Everyone)?,
         };
-        let dir = scribe::prepare(self.dir).map_err(Usage)?;
+        let dir = writer::prepare(self.dir).map_err(Usage)?;
         let log = self.log.map(open_log).transpose().map_err(Usage)?;
         log.iter().try_for_each(dup2_stderr)?;
         let (remote, (header, host)) =

@@ -7,8 +7,8 @@ use anyhow::Result;
 use super::account::Account;
 use super::remote::Remote;
 use super::{privilege, sudo};
-use crate::record::protocol::{Hooks, Setup};
-use crate::record::{firewall, preflight};
+use ranksnoop_recorder::protocol::{Hooks, Setup};
+use ranksnoop_recorder::{firewall, preflight};
 
 pub enum Outcome {
     Good(String),
@@ -63,7 +63,7 @@ fn load(recorder: std::os::unix::net::UnixStream, verbose: bool) -> Result<()> {
 fn folder(dir: &Path) -> Result<()> {
     let missing: Vec<_> =
         dir.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
-    let result = super::scribe::try_folder(dir);
+    let result = super::writer::try_folder(dir);
     missing.into_iter().for_each(|path| drop(std::fs::remove_dir(path)));
     result
 }

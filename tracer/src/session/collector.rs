@@ -12,10 +12,11 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::journal::{Journal, News};
-use crate::capture::{Body, Event, LaunchId, Pid, Status};
-use crate::record::protocol::{Hooks, Reply, Request, Setup};
-use crate::record::{link, now};
-use crate::report::{Report, terminal, text};
+use crate::terminal;
+use ranksnoop_capture::{Body, Event, LaunchId, Pid, Status};
+use ranksnoop_diagnosis::report::{Report, text};
+use ranksnoop_recorder::protocol::{Hooks, Reply, Request, Setup};
+use ranksnoop_recorder::{link, now};
 
 /// Batches not yet dealt with. Beyond this the recorder waits, and the kernel counts what it loses.
 const MOST_WAITING: usize = 64;

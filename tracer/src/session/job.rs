@@ -14,8 +14,8 @@ use procfs::process::Stat;
 
 use super::dispositions;
 use super::signals::{self, Caught, Witness};
-use crate::capture::Status;
-use crate::record::proc;
+use ranksnoop_capture::Status;
+use ranksnoop_recorder::proc;
 
 /// Between TERM and KILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -102,7 +102,7 @@ struct Family(HashMap<i32, u64>);
 
 impl Family {
     fn of(root: Pid) -> Self {
-        let stat = proc::stat(crate::capture::Pid(root.as_raw() as u32));
+        let stat = proc::stat(ranksnoop_capture::Pid(root.as_raw() as u32));
         let mut family = Self(stat.iter().map(|stat| (stat.pid, stat.starttime)).collect());
         family.refresh();
         family

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::scribe::Scribe;
-use crate::capture::{
+use super::writer::WriterThread;
+use crate::terminal;
+use ranksnoop_capture::{
     Body, Capture, Change, Event, Header, LaunchId, LossStage, Netns, SocketId, Thinning,
 };
-use crate::model::Model;
-use crate::report::{progress, terminal, text};
-use crate::rules::{self, Severity};
+use ranksnoop_diagnosis::model::Model;
+use ranksnoop_diagnosis::report::{progress, text};
+use ranksnoop_diagnosis::rules::{self, Severity};
 
 pub const DEFAULT_MAX_BYTES: u64 = 256 << 20;
 const MOST_EVENTS_IN_MEMORY: u64 = 160_000;
@@ -44,7 +45,7 @@ pub struct Journal {
     pub capture: Capture,
     pub path: PathBuf,
     /// `None` after a failed write. Diagnosis goes on from memory.
-    scribe: Option<Scribe>,
+    writer: Option<WriterThread>,
     unwritten: Vec<Event>,
     failure: Option<String>,
     thinning: Thinning,
@@ -58,11 +59,11 @@ pub struct Journal {
 
 impl Journal {
     pub fn start(dir: &Path, host: String, header: Header, max_bytes: u64) -> Result<Self> {
-        let (scribe, path) = Scribe::start(dir, host, header.clone(), max_bytes)?;
+        let (writer, path) = WriterThread::start(dir, host, header.clone(), max_bytes)?;
         Ok(Self {
             capture: Capture { header, events: Vec::new(), cut_off: false, damaged: false },
             path,
-            scribe: Some(scribe),
+            writer: Some(writer),
             unwritten: Vec::new(),
             failure: None,
             thinning: Thinning::new(MOST_EVENTS_IN_MEMORY, LossStage::LiveDiagnosis),
@@ -126,12 +127,12 @@ impl Journal {
 
     fn write(&mut self, wait: bool) {
         let batch = std::mem::take(&mut self.unwritten);
-        if let Some(Err(error)) = self.scribe.as_mut().map(|scribe| scribe.write(batch, wait)) {
+        if let Some(Err(error)) = self.writer.as_mut().map(|writer| writer.write(batch, wait)) {
             let warning = format!(
                 "cannot write {}: {error}. The job and its diagnosis go on",
                 self.path.display()
             );
-            (self.scribe, self.failure) = (None, Some(terminal::warning(&warning)));
+            (self.writer, self.failure) = (None, Some(terminal::warning(&warning)));
         }
     }
 

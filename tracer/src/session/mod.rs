@@ -17,10 +17,10 @@ mod observer;
 pub mod places;
 pub mod privilege;
 pub mod remote;
-mod scribe;
 pub mod signals;
 pub mod sudo;
 pub mod wrapped;
+mod writer;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -40,10 +40,10 @@ use self::helpers::detached;
 pub use self::helpers::own_program;
 pub use self::observer::Observer;
 use self::privilege::EarlyRecorder;
-use crate::capture::{Pid, Status};
 use crate::failure::Usage;
-use crate::record::{link, namespaces, preflight};
-use crate::report::terminal;
+use crate::terminal;
+use ranksnoop_capture::{Pid, Status};
+use ranksnoop_recorder::{link, namespaces, preflight};
 
 /// A collector that is shutting down drops a wrapper that has just connected.
 const ATTEMPTS: usize = 20;
@@ -80,7 +80,7 @@ impl Session {
     ) -> Result<Self> {
         let mut recorder = recorder.transpose()?;
         preflight::btf()?;
-        let dir = scribe::prepare(dir).map_err(Usage)?;
+        let dir = writer::prepare(dir).map_err(Usage)?;
         let mut address = meeting_place(&dir)?;
         for _ in 0..ATTEMPTS {
             let stream = match UnixListener::bind_addr(&address) {

@@ -8,10 +8,10 @@ use anyhow::Result;
 use super::Session;
 use super::collector::ToCollector;
 use super::privilege::{self, Reach};
-use crate::capture::{self, Status};
 use crate::failure::Usage;
-use crate::model::Model;
-use crate::report::{Report, Verdict};
+use ranksnoop_capture::{self as capture, Status};
+use ranksnoop_diagnosis::model::Model;
+use ranksnoop_diagnosis::report::{Report, Verdict};
 
 /// The recording, or why there is none.
 pub struct Observer(Result<Session>);

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 
-use crate::capture::Netns;
-use crate::record::selection::is_cgroup;
+use ranksnoop_capture::Netns;
+use ranksnoop_recorder::selection::is_cgroup;
 
 pub fn cgroup(path: &Path) -> Result<PathBuf> {
     let text = path.to_string_lossy();

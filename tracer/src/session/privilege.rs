@@ -11,7 +11,7 @@ use nix::unistd::{self, Uid};
 use super::account::Account;
 use super::helpers::{detached, own_program};
 use super::{private_address, sudo};
-use crate::record::link;
+use ranksnoop_recorder::link;
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 const CAP_PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;

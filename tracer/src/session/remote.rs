@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use crate::capture::Header;
-use crate::record::link;
-use crate::record::protocol::{Reply, Request, Setup};
-use crate::report::terminal;
+use crate::terminal;
+use ranksnoop_capture::Header;
+use ranksnoop_recorder::link;
+use ranksnoop_recorder::protocol::{Reply, Request, Setup};
 
 /// Replies not yet dealt with. Beyond this the recorder waits, and the kernel counts what it loses.
 const MOST_WAITING: usize = 8192;

@@ -11,8 +11,9 @@ use clap::Args;
 
 use super::dispositions;
 use super::job::Job;
-use crate::capture::{Status, hands_off};
-use crate::report::{hand_off_advice, terminal};
+use crate::terminal;
+use ranksnoop_capture::{Status, hands_off};
+use ranksnoop_diagnosis::report::hand_off_advice;
 
 const TIMED_OUT: u8 = 124;
 

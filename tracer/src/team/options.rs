@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::Seat;
-use crate::capture::{LAUNCHERS, host_and_port};
+use ranksnoop_capture::{LAUNCHERS, host_and_port};
 
 const DEFAULT_PORT: u16 = 29500;
 

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use clap::Args;
 
-use crate::record::calls::{Line, Outcome};
-use crate::record::syscalls::SOCKET_CALLS;
+use ranksnoop_recorder::calls::{Line, Outcome};
+use ranksnoop_recorder::syscalls::SOCKET_CALLS;
 
 /// strace's names for all the calls that there are here.
 const CLASSES: [&str; 3] = ["all", "net", "network"];

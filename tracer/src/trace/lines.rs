@@ -8,9 +8,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::messages;
-use crate::capture::{Errno, Header, HostTime, Pid, Rank};
-use crate::record::calls::{Line, Outcome};
-use crate::report::terminal::inert;
+use crate::terminal::inert;
+use ranksnoop_capture::{Errno, Header, HostTime, Pid, Rank};
+use ranksnoop_recorder::calls::{Line, Outcome};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {

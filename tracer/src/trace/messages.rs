@@ -1,6 +1,6 @@
 //! A decoded message in a few words.
 
-use crate::capture::{Message, Rendezvous, StoreOp};
+use ranksnoop_capture::{Message, Rendezvous, StoreOp};
 
 /// `None` for one that says nothing beyond its neighbours.
 pub fn describe(message: &Message) -> Option<String> {

@@ -15,14 +15,14 @@ use anyhow::Result;
 use self::filter::Filter;
 use self::lines::Style;
 use self::printer::Printer;
-use crate::capture::Pid;
 use crate::failure::Usage;
-use crate::record::preflight;
-use crate::record::protocol::{Hooks, Request, Selection, Setup};
-use crate::report::terminal;
 use crate::session::privilege::{self, EarlyRecorder};
 use crate::session::remote::Remote;
 use crate::session::signals;
+use crate::terminal;
+use ranksnoop_capture::Pid;
+use ranksnoop_recorder::preflight;
+use ranksnoop_recorder::protocol::{Hooks, Request, Selection, Setup};
 
 /// The longest that a reader which has stopped may delay the command's exit status.
 const PATIENCE: Duration = Duration::from_secs(30);

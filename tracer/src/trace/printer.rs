@@ -10,11 +10,11 @@ use super::Options;
 use super::filter::Filter;
 use super::lines::{Caller, Formatter};
 use super::summary::Summary;
-use crate::capture::{Body, Event, Header, Message, Pid, ProcessId};
-use crate::record::calls::Line;
-use crate::record::protocol::Reply;
-use crate::report::terminal;
-use crate::rules::words;
+use crate::terminal;
+use ranksnoop_capture::{Body, Event, Header, Message, Pid, ProcessId};
+use ranksnoop_diagnosis::rules::words;
+use ranksnoop_recorder::calls::Line;
+use ranksnoop_recorder::protocol::Reply;
 
 /// A pipe takes a write up to this size in one piece, so lines do not mix with the job's.
 const ONE_WRITE: usize = 4096;

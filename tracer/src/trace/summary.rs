@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::record::calls::{Line, Outcome};
+use ranksnoop_recorder::calls::{Line, Outcome};
 
 #[derive(Default, Serialize)]
 struct Row {

@@ -66,7 +66,7 @@ fn shared_socket(address: SocketAddr) -> io::Result<Socket> {
 
 fn shared_listener(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = shared_socket(address)?;
-    socket.listen(crate::wire::nccl::BACKLOG as i32)?;
+    socket.listen(ranksnoop_capture::wire::nccl::BACKLOG as i32)?;
     Ok(socket.into())
 }
 

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use super::{shared_listener, wait_for_ever};
 use crate::team::framing::{read_sized, sized};
 use crate::team::{Seat, Store, Table};
-use crate::wire::nccl::Dialect;
-use crate::wire::{sockaddr, sockaddr_bytes};
+use ranksnoop_capture::wire::nccl::Dialect;
+use ranksnoop_capture::wire::{sockaddr, sockaddr_bytes};
 
 pub fn nccl(rank: u32, world_size: u32, root: SocketAddr) -> io::Result<()> {
     if rank == 0 {
@@ -39,7 +39,7 @@ pub fn gloo(rank: u32, master: SocketAddr) -> Result<()> {
         &Seat { rank, master, port, prefix, ..Seat::first_of_local(2) },
         Duration::from_secs(600),
     )?;
-    let name = crate::record::host::name();
+    let name = ranksnoop_recorder::host::name();
     let listener = TcpListener::bind((name.as_str(), 0).to_socket_addrs()?.as_slice())?;
     let own = listener.local_addr()?;
     let address = [&sockaddr_bytes(own)[..], &[0; 100], &[0xff; 8]].concat();

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::wire::canonical;
+use ranksnoop_capture::wire::canonical;
 
 pub const PORT: u16 = 15001;
 /// How long a client's bytes are held for scanning.

@@ -1,0 +1,205 @@
+//! The events of one recorder, and their file. Nothing here knows about BPF.
+//!
+//! docs/captures.md describes the format. Released captures must stay readable: give every new
+//! field a default, and never change what an existing one means.
+
+mod files;
+mod host;
+mod lookup;
+mod message;
+mod process;
+mod protocol;
+mod reader;
+pub mod redact;
+mod socket;
+mod thinning;
+mod traffic;
+pub mod wire;
+mod writer;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::files::{Loaded, Unread, is_capture, load, load_counting};
+pub use self::host::*;
+pub use self::lookup::*;
+pub use self::message::*;
+pub use self::process::*;
+pub use self::protocol::Protocol;
+pub use self::socket::*;
+pub use self::thinning::Thinning;
+pub use self::traffic::*;
+pub use self::writer::Writer;
+
+pub const FORMAT: u32 = 1;
+
+macro_rules! number {
+    ($($(#[$doc:meta])* $name:ident($inner:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, schemars::JsonSchema)] pub struct $name(pub $inner);
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+number! {
+    /// Nanoseconds on one machine's `CLOCK_MONOTONIC`.
+    HostTime(u64);
+    /// One wrapped command, within a capture.
+    LaunchId(u32);
+    /// A process within a capture. Unlike a pid, it is never reused.
+    ProcessId(u32);
+    /// A socket within a capture. Each new connection attempt counts as a new socket.
+    SocketId(u64);
+    /// The inode of a network namespace.
+    Netns(u32);
+    Pid(u32);
+    /// Linux's number, which x86-64 and aarch64 share.
+    Signal(u8);
+    Rank(u32);
+}
+
+/// The first line of a capture.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Header {
+    /// The format version.
+    pub ranksnoop_capture: u32,
+    /// Random. Two files with the same id are copies.
+    pub id: String,
+    pub recorder: String,
+    pub kernel: String,
+    pub boot_id: String,
+    /// The same instant on the wall clock and on the clock of the events.
+    pub wall_clock: jiff::Timestamp,
+    pub t: HostTime,
+    #[serde(default)]
+    pub depth: Depth,
+}
+
+/// How much a recorder could see.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Depth {
+    #[default]
+    Full,
+    /// No system calls: no messages, binds, accepts or DNS.
+    Light,
+    /// No eBPF: only what a look each second shows.
+    #[serde(other)]
+    Snapshots,
+}
+
+#[derive(Clone, Debug)]
+pub struct Capture {
+    pub header: Header,
+    /// Each socket's events are in order. An outsider's come late, once it has touched the job.
+    pub events: Vec<Event>,
+    /// The file ends before the recorder did.
+    pub cut_off: bool,
+    /// Lines in its middle could not be read.
+    pub damaged: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub t: HostTime,
+    #[serde(flatten)]
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum Body {
+    /// Replaces earlier facts about the same namespace.
+    Host(Box<HostFacts>),
+    Launch {
+        launch: LaunchId,
+        program: String,
+        netns: Netns,
+        /// It was running already, so its earlier history is missing.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        attached: bool,
+    },
+    /// The launch ran out of time and is about to be stopped.
+    Timeout {
+        launch: LaunchId,
+    },
+    /// Its wrapper was sent HUP, INT or TERM.
+    Stop {
+        launch: LaunchId,
+        signal: Signal,
+    },
+    LaunchEnd {
+        launch: LaunchId,
+        status: Option<Status>,
+    },
+    /// Replaces earlier facts about the same process, as after `exec`.
+    Process(Box<ProcessFacts>),
+    Exit {
+        process: ProcessId,
+        status: Status,
+    },
+    /// A process of the job was sent HUP, INT or TERM.
+    Signal {
+        process: ProcessId,
+        signal: Signal,
+    },
+    /// What its threads were doing when the recorder attached.
+    Threads {
+        process: ProcessId,
+        threads: Vec<Threads>,
+    },
+    /// A call failed for want of a descriptor. At most one a second.
+    NoDescriptor {
+        process: ProcessId,
+        errno: Errno,
+        soft_limit: u64,
+        hard_limit: u64,
+    },
+    /// Its time is the query's. It replaces an earlier one about the same query.
+    Lookup(Lookup),
+    /// The ports of the ephemeral range that were taken just after the job was refused one.
+    PortUse {
+        netns: Netns,
+        taken: u32,
+        time_wait: u32,
+    },
+    /// Replaces an earlier one about the same two addresses.
+    Traffic(Box<Traffic>),
+    Socket {
+        socket: SocketId,
+        #[serde(flatten)]
+        change: Change,
+    },
+    Lost {
+        stage: LossStage,
+        count: u64,
+    },
+    /// The recorder was still watching at this time.
+    Tick,
+    End,
+    /// An event that a later release added.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum LossStage {
+    RingBuffer,
+    FullMap,
+    UnreadableBuffer,
+    /// The kernel skipped a program that was already running on that CPU.
+    SkippedProgram,
+    /// The middle of the capture was dropped, to keep it within its size limit.
+    SizeLimit,
+    /// The same for the copy in memory, from which a running job is diagnosed. No file has it.
+    LiveDiagnosis,
+    #[serde(other)]
+    Unknown,
+}

@@ -1,0 +1,48 @@
+//! What a connection speaks.
+
+use std::fmt;
+
+use super::{Message, NcclChannel};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Protocol {
+    /// Releases before 2.16 do not say what a connection is for.
+    Nccl(Option<NcclChannel>),
+    Gloo,
+    Store,
+    Foreign(String),
+    Unknown,
+}
+
+impl Protocol {
+    pub const BOOTSTRAP: Self = Self::Nccl(Some(NcclChannel::Bootstrap));
+
+    /// What a connection that carries this message speaks.
+    pub fn of(message: &Message) -> Option<Self> {
+        Some(match message {
+            Message::NcclHello { channel, .. } => Self::Nccl(Some(*channel)),
+            Message::NcclCheckIn { .. } | Message::NcclAddress { .. } => Self::BOOTSTRAP,
+            Message::GlooHello => Self::Gloo,
+            Message::StoreRequest { .. } => Self::Store,
+            Message::Foreign { protocol } => Self::Foreign(protocol.clone()),
+            _ => return None,
+        })
+    }
+
+    pub fn is_training(&self) -> bool {
+        matches!(self, Self::Nccl(_) | Self::Gloo | Self::Store)
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nccl(None) => "nccl",
+            Self::Nccl(Some(channel)) => channel.protocol(),
+            Self::Gloo => "gloo",
+            Self::Store => "tcpstore",
+            Self::Foreign(name) => name,
+            Self::Unknown => "unknown",
+        })
+    }
+}

@@ -1,0 +1,350 @@
+//! What each field of a capture holds.
+//!
+//! The tables below are patterns without `..`, so a field or an event that is added to
+//! [`crate`] stops the build until it is listed. A string must be given a [`Kind`].
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use super::addresses::Block;
+use crate::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// Host names and addresses, alone, with ports, in lists or in URLs.
+    Hosts,
+    /// A file, whose own name says which program or library it is.
+    File,
+    /// A store key.
+    Key,
+    /// One under which a rank or a launcher tells the others where to connect.
+    AddressKey,
+    /// The name or the path of a script, or of one of the job's programs or threads.
+    Program,
+    /// A scheduler's or a launcher's.
+    JobId,
+    /// A kernel's, which a site may have put its own name in.
+    Release,
+    /// The name of an interface or of an outsider's program, whose dots make no domain.
+    Label,
+    /// Free text, which is searched for everything.
+    Text,
+    /// A random id.
+    Id,
+    /// A word of ranksnoop's or the kernel's, which must survive a host called `output`.
+    Vocabulary,
+}
+
+pub enum Field<'a> {
+    Text(Kind, &'a mut String),
+    Block(&'a mut Block),
+    Uid(&'a mut u32),
+}
+
+type Visitor<'a> = &'a mut dyn FnMut(Field);
+
+pub trait Fields {
+    /// Calls `visitor` on each field that may say something about the site.
+    fn visit(&mut self, visitor: Visitor);
+}
+
+/// `field` is visited as its type says, `field: Kind` is text, and `field = function` is special.
+macro_rules! field {
+    ($visitor:ident, $field:ident) => {
+        Fields::visit($field, $visitor)
+    };
+    ($visitor:ident, $field:ident: $kind:ident) => {
+        Texts::visit($field, Kind::$kind, $visitor)
+    };
+    ($visitor:ident, $field:ident = $function:ident) => {
+        $function($field, $visitor)
+    };
+}
+
+macro_rules! structs {
+    ($($name:ident { $($field:ident $(: $kind:ident)? $(= $function:ident)?),* })*) => {$(
+        impl Fields for $name {
+            fn visit(&mut self, visitor: Visitor) {
+                let Self { $($field),* } = self;
+                $(field!(visitor, $field $(: $kind)? $(= $function)?);)*
+            }
+        }
+    )*};
+}
+
+macro_rules! enums {
+    ($($name:ident {
+        $($variant:ident $(($inner:ident))? $({ $($field:ident $(: $kind:ident)?),* })?)*
+    })*) => {$(
+        impl Fields for $name {
+            fn visit(&mut self, visitor: Visitor) {
+                match self {$(
+                    Self::$variant $(($inner))? $({ $($field),* })? => {
+                        $(field!(visitor, $inner);)?
+                        $($(field!(visitor, $field $(: $kind)?);)*)?
+                    }
+                )*}
+            }
+        }
+    )*};
+}
+
+/// Numbers, and enums without fields.
+macro_rules! kept {
+    ($($name:ty),*) => {$(
+        impl Fields for $name {
+            fn visit(&mut self, _: Visitor) {}
+        }
+    )*};
+}
+
+structs! {
+    Capture { header, events, cut_off, damaged }
+    Header {
+        ranksnoop_capture, id: Id, recorder: Vocabulary, kernel: Release, boot_id: Id, wall_clock, t,
+        depth
+    }
+    Event { t, body }
+
+    HostFacts {
+        netns, name: Hosts, interfaces, routes, hosts_lines, ephemeral_ports, firewall,
+        socket_programs, backlog_limit, resolvers, rdma_ports: Vocabulary
+    }
+    Interface { name: Label, up, addresses, link }
+    Link {
+        kind: Vocabulary, mtu, speed, driver: Vocabulary, member_of: Label, parent: Label, bond
+    }
+    Bond { mode: Vocabulary, hash_policy: Vocabulary }
+    Route { to, interface: Label, metric }
+    HostsLine { number, address, names: Hosts }
+    FirewallRule {
+        tool: Vocabulary, table: Label, chain: Label, hook: Vocabulary, action, to_port, text: Text
+    }
+    SocketProgram { kind: Vocabulary, name: Label, count }
+
+
+    Libraries { nccl, torch, verbs, verbs_device }
+    NcclLibrary { path: File, version: Vocabulary }
+    Threads { name: Program, count, doing: Vocabulary, socket }
+
+    Lookup { process, name: Hosts, question, outcome, milliseconds }
+    Traffic {
+        netns, from, to, socket, flows, interface: Label, bytes, segments, retransmissions, span_ms,
+        sending_ms, receiver_limited_ms, sender_limited_ms, least_rtt_us, rtt_us,
+        members = by_interface
+    }
+
+    Options { reuse_address, reuse_port, ipv6_only }
+    Bytes { written, acked, arrived, read }
+    Movement { bytes, span_ms, idle_ms, pause_ms, over }
+    Stall { lasted_ms, silent_ms, retransmissions, segment_size, passed_size }
+}
+
+enums! {
+    Body {
+        Host(facts)
+        Launch { launch, program: Program, netns, attached }
+        Timeout { launch }
+        Stop { launch, signal }
+        LaunchEnd { launch, status }
+        Process(facts)
+        Exit { process, status }
+        Signal { process, signal }
+        Threads { process, threads }
+        NoDescriptor { process, errno, soft_limit, hard_limit }
+        Lookup(lookup)
+        PortUse { netns, taken, time_wait }
+        Traffic(traffic)
+        Socket { socket, change }
+        Lost { stage, count }
+        Tick
+        End
+        Unknown
+    }
+    Change {
+        Open { netns, inode }
+        Found { process, state, local, remote, idle_ms, queues }
+        Bind { process, asked, local, errno, options }
+        Listen { process, local, backlog, errno, options }
+        Dial { process, remote }
+        Connect { process, asked, local, errno }
+        Established { local, remote, send_sequence, receive_sequence }
+        Accept { process, listener }
+        State { state, local, errno, abandoned, peer_closed, bytes }
+        Reset { direction }
+        Failed { process, call, errno }
+        Message { process, direction, message }
+        Sample { bytes, stall, movement }
+        Queue { waiting, limit, drops }
+        Gone { bytes, spins }
+        Unknown
+    }
+    Message {
+        NcclHello { channel, communicator }
+        NcclCheckIn { rank, world_size, reply, ring, several_roots }
+        NcclAddress { address }
+        GlooHello
+        StoreRequest { op, keys: Key, key_count }
+        StoreReply { op, key: Key, found }
+        StoreValue { key: AddressKey, stored, value }
+        StoreClient { pid }
+        StoreArrivals { count }
+        ProxyRequest { host: Hosts, port }
+        ProxyStatus { status }
+        Foreign { protocol: Vocabulary }
+        Unknown
+    }
+    Rendezvous {
+        Gloo { address, hostname: Hosts, world_size }
+        NcclRoot { address }
+        Name { text: Hosts }
+        Unknown
+    }
+    Status {
+        Code(code)
+        Signal(signal)
+    }
+}
+
+kept! {
+    bool, u8, u16, u32, u64, [u32; 2], RangeInclusive<u16>, jiff::Timestamp,
+    Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
+    Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
+    TcpState
+}
+
+impl Fields for ProcessFacts {
+    fn visit(&mut self, visitor: Visitor) {
+        let Self {
+            process: _,
+            pid: _,
+            outside: _,
+            parent_pid: _,
+            parent: _,
+            started: _,
+            netns: _,
+            uid,
+            name,
+            executable,
+            script,
+            launch,
+            environment,
+            nccl_conf,
+            flags,
+            libraries,
+        } = self;
+        // An outsider's program is what a reader needs to know, since it may be the culprit.
+        let is_private = launch.is_some() || script.is_some();
+        name.visit(if is_private { Kind::Program } else { Kind::Label }, visitor);
+        executable.visit(if is_private { Kind::Program } else { Kind::File }, visitor);
+        script.visit(Kind::Program, visitor);
+        visitor(Field::Uid(uid));
+        environment.iter_mut().for_each(|variables| settings(variables, visitor));
+        file_settings(nccl_conf, visitor);
+        settings(flags, visitor);
+        libraries.visit(visitor);
+    }
+}
+
+/// What a variable or a launcher's flag holds. One that is not known here is searched as text.
+fn kind_of_setting(name: &str) -> Kind {
+    let name = name.to_ascii_lowercase();
+    let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    if ends_with(&["addr", "comm_id", "endpoint", "_proxy"]) {
+        Kind::Hosts
+    } else if ends_with(&["_job_id", "_namespace"]) {
+        Kind::JobId
+    } else if ends_with(&["_ifname"]) {
+        Kind::Label
+    } else if ends_with(&["nccl_net", "_family", "_hca", "-backend"]) {
+        Kind::Vocabulary
+    } else {
+        Kind::Text
+    }
+}
+
+fn settings(settings: &mut BTreeMap<String, String>, visitor: Visitor) {
+    settings.iter_mut().for_each(|(name, value)| value.visit(kind_of_setting(name), visitor));
+}
+
+fn file_settings(settings: &mut BTreeMap<String, FileSetting>, visitor: Visitor) {
+    for (name, FileSetting { value, file }) in settings {
+        value.visit(kind_of_setting(name), visitor);
+        file.visit(Kind::File, visitor);
+    }
+}
+
+fn by_interface(counts: &mut BTreeMap<String, u64>, visitor: Visitor) {
+    for (mut interface, count) in std::mem::take(counts) {
+        interface.visit(Kind::Label, visitor);
+        counts.insert(interface, count);
+    }
+}
+
+fn block(address: &mut IpAddr, length: Option<u8>, visitor: Visitor) {
+    let mut block = Block::new(*address, length);
+    visitor(Field::Block(&mut block));
+    *address = block.address;
+}
+
+impl Fields for IpAddr {
+    fn visit(&mut self, visitor: Visitor) {
+        block(self, None, visitor);
+    }
+}
+
+impl Fields for Prefix {
+    fn visit(&mut self, visitor: Visitor) {
+        let Self { address, length } = self;
+        block(address, Some(*length), visitor);
+    }
+}
+
+impl Fields for SocketAddr {
+    fn visit(&mut self, visitor: Visitor) {
+        let mut address = self.ip();
+        address.visit(visitor);
+        self.set_ip(address);
+    }
+}
+
+impl<T: Fields> Fields for Option<T> {
+    fn visit(&mut self, visitor: Visitor) {
+        self.iter_mut().for_each(|item| item.visit(visitor));
+    }
+}
+
+impl<T: Fields> Fields for Vec<T> {
+    fn visit(&mut self, visitor: Visitor) {
+        self.iter_mut().for_each(|item| item.visit(visitor));
+    }
+}
+
+impl<T: Fields> Fields for Box<T> {
+    fn visit(&mut self, visitor: Visitor) {
+        T::visit(self, visitor);
+    }
+}
+
+trait Texts {
+    fn visit(&mut self, kind: Kind, visitor: Visitor);
+}
+
+impl Texts for String {
+    fn visit(&mut self, kind: Kind, visitor: Visitor) {
+        visitor(Field::Text(kind, self));
+    }
+}
+
+impl Texts for Option<String> {
+    fn visit(&mut self, kind: Kind, visitor: Visitor) {
+        self.iter_mut().for_each(|text| text.visit(kind, visitor));
+    }
+}
+
+impl Texts for Vec<String> {
+    fn visit(&mut self, kind: Kind, visitor: Visitor) {
+        self.iter_mut().for_each(|text| text.visit(kind, visitor));
+    }
+}

@@ -1,0 +1,73 @@
+//! Aliases for what tells which work a job does: its programs, its store keys and its id.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+use crate::{hands_off, is_torchrun};
+
+/// Names of programs and threads that every site has, and that rules or readers rely on.
+const PUBLIC_PROGRAMS: &str = "accelerate audit bash command cuda-EvtHandlr dash deepspeed env exe \
+    gloo_tcp_loop mpiexec mpirun probe pt_autograd pt_data_pin pt_data_worker pt_elastic \
+    pt_gloo_runloop pt_main_thread pt_nccl_heartbt pt_nccl_watchdg pt_tcpstore pt_tcpstore_uv \
+    ranksnoop sh slurmstepd timeout unknown zsh";
+/// The parts of store keys that PyTorch itself chooses.
+const PUBLIC_KEY_PARTS: &str = "MASTER_ADDR MASTER_PORT agent assigned_ranks cpu cuda default_pg \
+    gloo init last_member last_rank nccl num_members rdzv role_info terminal_state torchelastic worker";
+/// A larger number in a key may be a job's id, unless it has been seen to be a rank.
+const SMALL: u32 = 100;
+
+static PYTHON: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^python[0-9.]*t?$").expect("the pattern is valid"));
+
+#[derive(Default)]
+pub struct JobNames {
+    ranks: HashSet<String>,
+    programs: Numbering,
+    key_parts: Numbering,
+    ids: Numbering,
+}
+
+#[derive(Default)]
+struct Numbering(HashMap<String, usize>);
+
+impl Numbering {
+    fn of(&mut self, name: &str) -> usize {
+        let next = self.0.len() + 1;
+        *self.0.entry(name.into()).or_insert(next)
+    }
+}
+
+impl JobNames {
+    /// The key of a rank's address ends in that rank.
+    pub fn learn_address_key(&mut self, key: &str) {
+        let last = key.rsplit('/').next().filter(|last| last.parse::<u32>().is_ok());
+        self.ranks.extend(last.map(Into::into));
+    }
+
+    pub fn program(&mut self, name: &str) -> String {
+        let is_listed = PUBLIC_PROGRAMS.split(' ').any(|public| public == name);
+        if is_listed || is_torchrun(name) || hands_off(name) || PYTHON.is_match(name) {
+            return name.into();
+        }
+        let extension = [".py", ".sh"].into_iter().find(|known| name.ends_with(known));
+        format!("program{}{}", self.programs.of(name), extension.unwrap_or_default())
+    }
+
+    /// Part by part, so that the keys of one group still share their start.
+    pub fn key(&mut self, key: &str) -> String {
+        let alias = |part: &str| {
+            let is_public = part.is_empty()
+                || PUBLIC_KEY_PARTS.split(' ').any(|public| public == part)
+                || part.parse().is_ok_and(|number: u32| number < SMALL)
+                || self.ranks.contains(part);
+            if is_public { part.into() } else { format!("key{}", self.key_parts.of(part)) }
+        };
+        key.split('/').map(alias).collect::<Vec<_>>().join("/")
+    }
+
+    pub fn id(&mut self, id: &str) -> String {
+        format!("job{}", self.ids.of(id))
+    }
+}

@@ -1,0 +1,308 @@
+//! Reads the captures' events into the model's tables.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+
+use super::clock::{self, Clock};
+use super::{
+    Flow, Gap, Host, HostRef, JobRef, Launch, LaunchRef, Model, Moment, PortUse, Process,
+    ProcessRef, Shortage, Socket, SocketRef,
+};
+use ranksnoop_capture::{
+    Body, Capture, Change, Event, LaunchId, LossStage, Netns, ProcessFacts, ProcessId, SocketId,
+    Traffic,
+};
+
+pub fn read(captures: &[&Capture]) -> Model {
+    let mut model = Model::default();
+    let mut hosts = HashMap::new();
+    let duplicates = duplicates(captures);
+    for (index, (capture, clock)) in captures.iter().zip(clock::align(captures)).enumerate() {
+        let mut reader = Reader {
+            model: &mut model,
+            hosts: &mut hosts,
+            capture,
+            clock,
+            own_hosts: Vec::new(),
+            launches: HashMap::new(),
+            processes: HashMap::new(),
+            sockets: HashMap::new(),
+            traffic: BTreeMap::new(),
+            gaps: Vec::new(),
+            watched_until: clock.at(capture.header.t),
+        };
+        for event in &capture.events {
+            if !matches!(event.body, Body::Socket { socket, .. } if duplicates.contains(&(index, socket)))
+            {
+                reader.event(event);
+            }
+        }
+        reader.finish();
+    }
+    tell_names_apart(&mut model.hosts);
+    model
+}
+
+/// Two recorders on one host see each other's sockets as outsiders'. This lists every copy of a
+/// socket but one, which is the job's own where there is such.
+fn duplicates(captures: &[&Capture]) -> HashSet<(usize, SocketId)> {
+    #[derive(PartialEq, Eq, Hash)]
+    enum Identity {
+        Inode(u64),
+        Handshake(u32, u32),
+    }
+    let mut per_boot: HashMap<&str, usize> = HashMap::new();
+    captures.iter().for_each(|capture| *per_boot.entry(&capture.header.boot_id).or_default() += 1);
+    let mut copies: HashMap<_, Vec<_>> = HashMap::new();
+    for (index, capture) in
+        captures.iter().enumerate().filter(|(_, c)| per_boot[&*c.header.boot_id] > 1)
+    {
+        let (mut identities, mut job_processes, mut job_sockets) =
+            (HashMap::new(), HashSet::new(), HashSet::new());
+        for event in &capture.events {
+            match &event.body {
+                Body::Process(facts) if facts.launch.is_some() => {
+                    job_processes.insert(facts.process);
+                }
+                Body::Socket { socket, change } => {
+                    match *change {
+                        Change::Open { inode: inode @ 1.., .. } => {
+                            identities.insert(*socket, Identity::Inode(inode));
+                        }
+                        Change::Established { send_sequence, receive_sequence, .. } => {
+                            identities
+                                .entry(*socket)
+                                .or_insert(Identity::Handshake(send_sequence, receive_sequence));
+                        }
+                        _ => {}
+                    }
+                    if change.process().is_some_and(|process| job_processes.contains(&process)) {
+                        job_sockets.insert(*socket);
+                    }
+                }
+                _ => {}
+            }
+        }
+        for (socket, identity) in identities {
+            let copy = (!job_sockets.contains(&socket), index, socket);
+            copies.entry((&capture.header.boot_id, identity)).or_default().push(copy);
+        }
+    }
+    let but_the_best = |copies: Vec<(bool, usize, SocketId)>| {
+        let best = copies.iter().min().map(|best| best.1);
+        copies
+            .into_iter()
+            .filter(move |copy| Some(copy.1) != best)
+            .map(|(_, index, socket)| (index, socket))
+    };
+    copies.into_values().flat_map(but_the_best).collect()
+}
+
+fn tell_names_apart(hosts: &mut [Host]) {
+    let mut by_name: BTreeMap<String, Vec<&mut Host>> = BTreeMap::new();
+    for host in hosts {
+        by_name.entry(host.name.clone()).or_default().push(host);
+    }
+    for namesakes in by_name.into_values().filter(|namesakes| namesakes.len() > 1) {
+        let address = |host: &Host| {
+            host.addresses().find(|ip| !ip.is_loopback() && !super::is_link_local(*ip))
+        };
+        let distinct: HashSet<_> = namesakes.iter().filter_map(|host| address(host)).collect();
+        let by_address = distinct.len() == namesakes.len();
+        for (number, host) in (1..).zip(namesakes) {
+            host.name = match address(host).filter(|_| by_address) {
+                Some(ip) => format!("{}@{ip}", host.name),
+                None => format!("{}#{number}", host.name),
+            };
+        }
+    }
+}
+
+/// Reads one capture. An event about something that it never introduced is passed over.
+struct Reader<'a, 'c> {
+    model: &'a mut Model,
+    hosts: &'a mut HashMap<(&'c str, Netns), HostRef>,
+    capture: &'c Capture,
+    clock: Clock,
+    own_hosts: Vec<HostRef>,
+    launches: HashMap<LaunchId, LaunchRef>,
+    processes: HashMap<ProcessId, ProcessRef>,
+    sockets: HashMap<SocketId, SocketRef>,
+    traffic: BTreeMap<(Netns, IpAddr, IpAddr), (Moment, &'c Traffic)>,
+    gaps: Vec<Gap>,
+    watched_until: Moment,
+}
+
+impl<'c> Reader<'_, 'c> {
+    fn host(&mut self, netns: Netns) -> HostRef {
+        let hosts = &mut self.model.hosts;
+        let host = *self.hosts.entry((&self.capture.header.boot_id, netns)).or_insert_with(|| {
+            let name = format!("netns-{netns}");
+            hosts.push(Host {
+                name,
+                kernel: self.capture.header.kernel.clone(),
+                facts: None,
+                watched_until: Moment::LONG_AGO,
+                gaps: Vec::new(),
+                depth: self.capture.header.depth,
+                port_uses: Vec::new(),
+            });
+            HostRef(hosts.len() - 1)
+        });
+        if !self.own_hosts.contains(&host) {
+            self.own_hosts.push(host);
+        }
+        host
+    }
+
+    fn event(&mut self, event: &'c Event) -> Option<()> {
+        let at = self.clock.at(event.t);
+        match &event.body {
+            Body::Host(facts) => {
+                let host = self.host(facts.netns);
+                self.model[host].name.clone_from(&facts.name);
+                self.model[host].facts = Some((**facts).clone());
+            }
+            Body::Launch { launch, program, netns, attached } => {
+                let host = self.host(*netns);
+                self.launches.insert(*launch, LaunchRef(self.model.launches.len()));
+                let program = program.clone();
+                self.model.launches.push(Launch {
+                    id: *launch,
+                    program,
+                    host,
+                    job: JobRef(0),
+                    attached: *attached,
+                    started: at,
+                    timed_out: None,
+                    signals: Vec::new(),
+                    end: None,
+                });
+            }
+            Body::Timeout { launch } => {
+                self.model[*self.launches.get(launch)?].timed_out = Some(at)
+            }
+            Body::Stop { launch, signal } => {
+                self.model[*self.launches.get(launch)?].signals.push((at, *signal))
+            }
+            Body::Signal { process, signal } => {
+                self.model[*self.processes.get(process)?].signals.push((at, *signal))
+            }
+            Body::LaunchEnd { launch, status } => {
+                self.model[*self.launches.get(launch)?].end = Some((at, *status))
+            }
+            Body::Process(facts) => self.process(facts),
+            Body::Exit { process, status } => {
+                self.model[*self.processes.get(process)?].exit = Some((at, *status))
+            }
+            Body::Socket { socket, change } => self.socket(at, *socket, change)?,
+            Body::Threads { process, threads } => {
+                self.model[*self.processes.get(process)?].threads.clone_from(threads)
+            }
+            &Body::NoDescriptor { process, errno, soft_limit, hard_limit } => {
+                self.model[*self.processes.get(&process)?].shortages.push(Shortage {
+                    at,
+                    errno,
+                    soft_limit,
+                    hard_limit,
+                });
+            }
+            Body::Lookup(lookup) => {
+                self.model[*self.processes.get(&lookup.process)?].note_lookup(at, lookup)
+            }
+            &Body::PortUse { netns, taken, time_wait } => {
+                let host = self.host(netns);
+                self.model[host].port_uses.push(PortUse { at, taken, time_wait });
+            }
+            Body::Traffic(traffic) => {
+                self.traffic.insert((traffic.netns, traffic.from, traffic.to), (at, traffic));
+            }
+            Body::Lost { stage, count } => {
+                // A tick comes after the count of all that was lost before it.
+                let thinned = matches!(stage, LossStage::SizeLimit | LossStage::LiveDiagnosis);
+                self.gaps.push(Gap { from: self.watched_until, until: at, thinned });
+                self.model.lost_events = self.model.lost_events.saturating_add(*count);
+                let total = self.model.lost_by_stage.entry(*stage).or_default();
+                *total = total.saturating_add(*count);
+            }
+            Body::Tick => self.watched_until = self.watched_until.max(at),
+            Body::End | Body::Unknown => {}
+        }
+        Some(())
+    }
+
+    fn process(&mut self, facts: &ProcessFacts) {
+        let host = self.host(facts.netns);
+        let launch = facts.launch.and_then(|launch| self.launches.get(&launch)).copied();
+        let next = ProcessRef(self.model.processes.len());
+        let key = *self.processes.entry(facts.process).or_insert(next);
+        if key != next {
+            let process = &mut self.model[key];
+            (process.facts, process.host, process.launch) = (facts.clone(), host, launch);
+            return;
+        }
+        let started = self.clock.at(facts.started);
+        let facts = facts.clone();
+        self.model.processes.push(Process {
+            facts,
+            host,
+            launch,
+            parent: None,
+            started,
+            exit: None,
+            signals: Vec::new(),
+            sockets: Vec::new(),
+            member: None,
+            threads: Vec::new(),
+            lookups: Vec::new(),
+            shortages: Vec::new(),
+            undecoded: false,
+        });
+    }
+
+    fn socket(&mut self, at: Moment, id: SocketId, change: &Change) -> Option<()> {
+        if let Change::Open { netns, .. } = change {
+            let (key, host) = (SocketRef(self.model.sockets.len()), self.host(*netns));
+            self.model.sockets.push(Socket::new(key, id, host, at));
+            self.sockets.insert(id, key);
+        }
+        let socket = &mut self.model[*self.sockets.get(&id)?];
+        socket.apply(at, change);
+        // A descriptor that is passed on belongs to whoever speaks on it.
+        let process = change.process().and_then(|process| self.processes.get(&process)).copied();
+        let speaks = matches!(change, Change::Message { .. } | Change::Listen { .. });
+        socket.owner = if speaks { process.or(socket.owner) } else { socket.owner.or(process) };
+        if let Change::Accept { listener: Some(listener), .. } = change {
+            socket.listener = self.sockets.get(listener).copied();
+        }
+        Some(())
+    }
+
+    fn finish(mut self) {
+        if self.capture.damaged {
+            self.gaps.push(Gap { from: Moment::LONG_AGO, until: Moment::NEVER, thinned: false });
+        }
+        for (at, traffic) in self.traffic.values() {
+            let flow =
+                |socket: &SocketRef| Flow { at: *at, socket: *socket, totals: (*traffic).clone() };
+            self.model.flows.extend(self.sockets.get(&traffic.socket).map(flow));
+        }
+        for key in self.processes.values() {
+            let parent = self.model[*key].facts.parent;
+            self.model[*key].parent =
+                parent.and_then(|parent| self.processes.get(&parent)).copied();
+        }
+        let latest =
+            self.capture.events.iter().map(|event| event.t).max().unwrap_or(self.capture.header.t);
+        for key in self.sockets.values() {
+            self.model[*key].horizon = self.clock.at(latest);
+        }
+        for key in self.own_hosts {
+            let host = &mut self.model[key];
+            host.watched_until = host.watched_until.max(self.watched_until);
+            host.depth = host.depth.min(self.capture.header.depth);
+            host.gaps.extend(&self.gaps);
+        }
+        self.model.cut_off |= self.capture.cut_off;
+    }
+}

@@ -1,0 +1,138 @@
+//! How each rank and command ended: by itself, or because it was asked to.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{JobRef, LaunchRef, Model, Moment, ProcessRef};
+use ranksnoop_capture::{Signal, Status};
+
+/// A process that ends within this of a request to stop has heeded it. It may save a checkpoint.
+const HEEDED: Duration = Duration::from_secs(60);
+/// Launchers and schedulers send KILL this long after an unheeded TERM, at the most.
+const LONGEST_GRACE: Duration = Duration::from_secs(300);
+
+/// A request to stop.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Request {
+    Timeout,
+    /// Sent to the wrapper, which is how its user ends the job and the recording together.
+    ToWrapper(Signal),
+    ToJob(Signal),
+}
+
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub at: Moment,
+    pub status: Status,
+    /// The request that it followed from, and when that was made.
+    pub request: Option<(Moment, Request)>,
+}
+
+impl Ending {
+    fn new(at: Moment, status: Status, requests: impl Iterator<Item = (Moment, Request)>) -> Self {
+        let grace = if status.is_sigkill() { LONGEST_GRACE } else { HEEDED };
+        let caused_it = |(asked, request): &(Moment, Request)| {
+            *asked <= at && (*request == Request::Timeout || at.since(*asked) <= grace)
+        };
+        // A signal to a process group reaches the wrapper and the job at about the same moment.
+        let first = requests
+            .filter(caused_it)
+            .min_by_key(|(asked, request)| (matches!(request, Request::ToJob(_)), *asked));
+        let unseen = || Some((at, Request::ToJob(status.stop_signal()?)));
+        Self { at, status, request: first.or_else(unseen) }
+    }
+
+    pub fn is_success(self) -> bool {
+        self.request.is_none() && self.status.succeeded()
+    }
+
+    /// Whether it failed, as opposed to succeeding or being stopped.
+    pub fn is_failure(self) -> bool {
+        self.request.is_none() && !self.status.succeeded()
+    }
+
+    /// When it stopped being left to run.
+    pub fn began(self) -> Moment {
+        self.request.map_or(self.at, |(asked, _)| asked)
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Timeout => f.write_str("--timeout"),
+            Self::ToWrapper(signal) | Self::ToJob(signal) => f.write_str(&signal.name()),
+        }
+    }
+}
+
+/// Completes a sentence about one process.
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.request {
+            None => self.status.fmt(f),
+            Some((_, request @ (Request::ToWrapper(_) | Request::ToJob(_))))
+                if self.status.is_sigkill() =>
+            {
+                write!(f, "was stopped by {request} and then SIGKILL")
+            }
+            Some((_, request)) => write!(f, "was stopped by {request}"),
+        }
+    }
+}
+
+impl Model {
+    fn requests_to_wrapper(&self, launch: LaunchRef) -> impl Iterator<Item = (Moment, Request)> {
+        let launch = &self[launch];
+        let signals = launch.signals.iter().map(|(at, signal)| (*at, Request::ToWrapper(*signal)));
+        launch.timed_out.map(|at| (at, Request::Timeout)).into_iter().chain(signals)
+    }
+
+    /// A launcher that is asked to stop ends its ranks in its own way, so its requests count too.
+    pub fn ending_of(&self, process: ProcessRef) -> Option<Ending> {
+        let (at, status) = self[process].exit?;
+        let signals = self.lineage(process).flat_map(|one| &self[one].signals);
+        let own = signals.map(|(at, signal)| (*at, Request::ToJob(*signal)));
+        let wrappers = self[process].launch.into_iter().flat_map(|l| self.requests_to_wrapper(l));
+        Some(Ending::new(at, status, own.chain(wrappers)))
+    }
+
+    pub fn ending_of_launch(&self, launch: LaunchRef) -> Option<Ending> {
+        let (at, status) = self[launch].end?;
+        Some(Ending::new(at, status?, self.requests_to_wrapper(launch)))
+    }
+
+    /// The ranks that no later attempt has replaced, even by one with fewer ranks.
+    pub fn final_ranks(&self, job: JobRef) -> Vec<ProcessRef> {
+        let size_of = |rank: &ProcessRef| self[*rank].member.as_ref()?.world_size;
+        let mut ranks: Vec<_> = self.current_ranks(job).into_values().collect();
+        if let Some(latest) = ranks.iter().copied().max_by_key(|rank| self[*rank].started) {
+            ranks.retain(|rank| {
+                let ended_before =
+                    self[*rank].exit.is_some_and(|(at, _)| at < self[latest].started);
+                !ended_before || size_of(rank) == size_of(&latest)
+            });
+        }
+        ranks
+    }
+
+    /// A script can end with status 0 although its ranks have failed, or still run.
+    fn has_succeeded(&self, job: JobRef) -> bool {
+        let command_did = |launch: &LaunchRef| {
+            self[*launch].timed_out.is_none()
+                && self.ending_of_launch(*launch).is_some_and(Ending::is_success)
+        };
+        let rank_did = |rank: ProcessRef| match self.ending_of(rank) {
+            Some(ending) => ending.is_success(),
+            None => self[self[rank].host].was_blind(self[rank].started, Moment::NEVER),
+        };
+        self[job].launches.iter().all(command_did)
+            && self.final_ranks(job).into_iter().all(rank_did)
+    }
+}
+
+pub fn note_successes(model: &mut Model) {
+    for job in model.job_refs() {
+        model[job].succeeded = model.has_succeeded(job);
+    }
+}

@@ -1,0 +1,140 @@
+//! A host: one network namespace of one boot.
+
+use std::net::IpAddr;
+
+use super::{HostRef, Moment};
+use ranksnoop_capture::{Action, Depth, FirewallRule, HostFacts, Interface};
+
+pub struct Host {
+    /// A label, with a suffix where two hosts have the same name.
+    pub name: String,
+    /// The kernel's release.
+    pub kernel: String,
+    pub facts: Option<HostFacts>,
+    /// The capture holds everything up to this moment.
+    pub watched_until: Moment,
+    pub gaps: Vec<Gap>,
+    pub depth: Depth,
+    pub port_uses: Vec<PortUse>,
+}
+
+/// An interval in which events were lost, so that nothing in it can be proven from what is absent.
+#[derive(Clone, Copy)]
+pub struct Gap {
+    pub from: Moment,
+    pub until: Moment,
+    /// They were dropped for a size limit, which spares the exits and the sockets that outlive it.
+    pub thinned: bool,
+}
+
+/// How many of the ephemeral ports were taken.
+#[derive(Clone, Copy)]
+pub struct PortUse {
+    pub at: Moment,
+    pub taken: u32,
+    pub time_wait: u32,
+}
+
+/// Where something is, as well as the captures tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Host(HostRef),
+    /// A host without a capture.
+    Address(IpAddr),
+}
+
+impl Host {
+    fn gaps_between(&self, from: Moment, until: Moment) -> impl Iterator<Item = &Gap> {
+        self.gaps.iter().filter(move |gap| gap.from < until && from <= gap.until)
+    }
+
+    pub fn has_gap(&self, from: Moment, until: Moment) -> bool {
+        self.gaps_between(from, until).next().is_some()
+    }
+
+    pub fn has_gap_since(&self, from: Moment) -> bool {
+        self.has_gap(from, Moment::NEVER)
+    }
+
+    /// Whether it has a gap that may hide even what happened to a lasting socket or process.
+    pub fn was_blind(&self, from: Moment, until: Moment) -> bool {
+        self.gaps_between(from, until).any(|gap| !gap.thinned)
+    }
+
+    pub fn interfaces(&self) -> &[Interface] {
+        self.facts.as_ref().map_or(&[], |facts| &facts.interfaces)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.interfaces()
+            .iter()
+            .flat_map(|interface| &interface.addresses)
+            .map(|prefix| prefix.address)
+    }
+
+    /// Whether a connection to `ip` stays on this host.
+    pub fn has(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || ip.is_unspecified() || self.interface_with(ip).is_some()
+    }
+
+    pub fn interface_with(&self, ip: IpAddr) -> Option<&Interface> {
+        self.interfaces()
+            .iter()
+            .find(|interface| interface.addresses.iter().any(|own| own.address == ip))
+    }
+
+    pub fn interface(&self, name: &str) -> Option<&Interface> {
+        self.interfaces().iter().find(|interface| interface.name == name)
+    }
+
+    /// The interface that is on the same subnet as `ip`.
+    pub fn neighbour_of(&self, ip: IpAddr) -> Option<&Interface> {
+        self.interfaces()
+            .iter()
+            .find(|interface| interface.addresses.iter().any(|own| own.contains(ip)))
+    }
+
+    /// The addresses that /etc/hosts gives for one of the job's names.
+    pub fn listed_addresses<'a>(&'a self, name: &'a str) -> impl Iterator<Item = IpAddr> + 'a {
+        let lines = self.facts.iter().flat_map(|facts| &facts.hosts_lines);
+        lines
+            .filter(|line| line.names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+            .map(|line| line.address)
+    }
+
+    /// The interface of the main routing table's best route to `ip`.
+    pub fn route_to(&self, ip: IpAddr) -> Option<&str> {
+        let routes =
+            self.facts.iter().flat_map(|facts| &facts.routes).filter(|route| route.to.contains(ip));
+        Some(
+            &routes
+                .max_by_key(|route| (route.to.length, std::cmp::Reverse(route.metric)))?
+                .interface,
+        )
+    }
+
+    pub fn firewall(&self) -> impl Iterator<Item = &FirewallRule> {
+        self.facts.iter().flat_map(|facts| facts.firewall.iter().flatten())
+    }
+
+    pub fn rules_diverting_to(&self, port: u16) -> impl Iterator<Item = &FirewallRule> {
+        self.firewall().filter(move |rule| {
+            matches!(rule.action, Action::Redirect | Action::Dnat | Action::Tproxy)
+                && rule.to_port == Some(port)
+        })
+    }
+
+    pub fn is_ephemeral(&self, port: u16) -> bool {
+        self.facts
+            .as_ref()
+            .and_then(|facts| facts.ephemeral_ports.as_ref())
+            .is_some_and(|range| range.contains(&port))
+    }
+}
+
+pub fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}

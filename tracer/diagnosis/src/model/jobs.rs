@@ -1,0 +1,158 @@
+//! Groups launches into jobs.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use super::sets::Sets;
+use super::{HostRef, JobRef, LaunchRef, Model, Moment, ProcessRef, Uncaptured};
+use ranksnoop_capture::{LaunchId, Message, Signal, Status};
+
+/// How far apart launches that never met may be, clocks included, and still be one job.
+const LONGEST_APART: Duration = Duration::from_secs(900);
+
+/// One command under one wrapper.
+pub struct Launch {
+    /// Within its capture.
+    pub id: LaunchId,
+    pub program: String,
+    pub host: HostRef,
+    pub job: JobRef,
+    /// It was running before the recording, which `started` is the start of.
+    pub attached: bool,
+    pub started: Moment,
+    pub timed_out: Option<Moment>,
+    /// Each HUP, INT or TERM that its wrapper was sent.
+    pub signals: Vec<(Moment, Signal)>,
+    /// The status is missing if the wrapper was killed.
+    pub end: Option<(Moment, Option<Status>)>,
+}
+
+pub struct Job {
+    pub name: String,
+    pub launches: Vec<LaunchRef>,
+    pub processes: Vec<ProcessRef>,
+    /// The processes that are ranks, in rank order.
+    pub ranks: Vec<ProcessRef>,
+    /// The ranks that are known only from what they told captured hosts, in rank order.
+    pub uncaptured: Vec<Uncaptured>,
+    pub(super) succeeded: bool,
+    /// It got through its start-up, as far as the captures show it.
+    pub(super) started_up: bool,
+}
+
+/// What launches of one job have in common.
+#[derive(PartialEq, Eq, Hash)]
+enum Bond<'a> {
+    SlurmStep(&'a str, &'a str),
+    MpiNamespace(&'a str),
+    Communicator(u32),
+}
+
+/// Launches are one job when they connect to each other, share a [`Bond`] or try to meet.
+pub fn group(model: &mut Model) {
+    let mut jobs = Sets::singletons(model.launches.len());
+    let mut first_with = HashMap::new();
+    for process in &model.processes {
+        let Some(launch) = process.launch else { continue };
+        let variable = |name| process.facts.variable(name);
+        let step = variable("SLURM_JOB_ID").zip(variable("SLURM_STEP_ID"));
+        let mut bonds: Vec<_> =
+            step.map(|(job, step)| Bond::SlurmStep(job, step)).into_iter().collect();
+        bonds.extend(variable("PMIX_NAMESPACE").map(Bond::MpiNamespace));
+        for socket in process.sockets.iter().map(|key| &model[*key]) {
+            if let Some(other) =
+                socket.counterpart.and_then(|other| model[model[other].owner?].launch)
+            {
+                jobs.unite(launch.0, other.0);
+            }
+            if let Some((_, _, Message::NcclHello { communicator: Some(id), .. })) =
+                socket.messages.first()
+            {
+                bonds.push(Bond::Communicator(*id));
+            }
+        }
+        for bond in bonds {
+            jobs.unite(launch.0, first_with.entry(bond).or_insert(launch).0);
+        }
+    }
+    unite_by_meeting_place(model, &mut jobs);
+
+    let mut in_order: Vec<_> = model.launch_refs().collect();
+    in_order.sort_by_key(|launch| model[*launch].started);
+    let (mut job_by_leader, mut namesakes) = (HashMap::new(), HashMap::<String, u32>::new());
+    for launch in in_order {
+        let job = *job_by_leader.entry(jobs.leader(launch.0)).or_insert_with(|| {
+            let program = model[launch].program.clone();
+            let count = namesakes.entry(program.clone()).or_default();
+            *count += 1;
+            let name = if *count == 1 { program } else { format!("{program}#{count}") };
+            model.jobs.push(Job {
+                name,
+                launches: Vec::new(),
+                processes: Vec::new(),
+                ranks: Vec::new(),
+                uncaptured: Vec::new(),
+                succeeded: false,
+                started_up: false,
+            });
+            JobRef(model.jobs.len() - 1)
+        });
+        model[launch].job = job;
+        model[job].launches.push(launch);
+    }
+    for process in model.process_refs() {
+        model.job_of(process).into_iter().for_each(|job| model[job].processes.push(process));
+    }
+}
+
+/// Launches that were told the same master are one job, unless they hold the same rank.
+fn unite_by_meeting_place(model: &Model, jobs: &mut Sets) {
+    let (mut guests, mut ranks) =
+        (BTreeMap::<_, Vec<_>>::new(), vec![HashSet::new(); model.launches.len()]);
+    for process in &model.processes {
+        if let Some((launch, (master, port @ 1..))) =
+            process.launch.zip(process.facts.meeting_place())
+        {
+            let only_here =
+                (master == "localhost" || master.starts_with("127.") || master == "::1")
+                    .then_some(process.host);
+            guests
+                .entry((master, port, only_here))
+                .or_default()
+                .push((model[launch].started, launch));
+            ranks[jobs.leader(launch.0)].extend(
+                process
+                    .facts
+                    .launcher_rank()
+                    .filter(|_| !process.is_torchrun())
+                    .map(|(rank, _)| rank),
+            );
+        }
+    }
+    for mut launches in guests.into_values() {
+        launches.sort_unstable();
+        launches.dedup();
+        for pair in launches.windows(2) {
+            let [(_, earlier), (started, later)] = [pair[0], pair[1]];
+            if model[earlier].end.is_none_or(|(ended, _)| started.since(ended) < LONGEST_APART) {
+                jobs.unite_if_disjoint(earlier.0, later.0, &mut ranks);
+            }
+        }
+    }
+}
+
+impl Model {
+    /// The port on which it was told to meet, where that is known.
+    pub fn meeting_port(&self, job: JobRef) -> Option<u16> {
+        self[job].processes.iter().find_map(|process| Some(self[*process].facts.meeting_place()?.1))
+    }
+
+    pub fn started_up(&self, job: JobRef) -> bool {
+        self[job].started_up
+    }
+
+    /// Whether every command and rank of the job ran to its end with status 0.
+    pub fn succeeded(&self, job: JobRef) -> bool {
+        self[job].succeeded
+    }
+}

@@ -1,0 +1,105 @@
+//! A process of the job, or an outsider that touched it.
+
+use super::{HostRef, LaunchRef, Member, Model, Moment, ProcessRef, SocketRef};
+use ranksnoop_capture::{Errno, Lookup, NcclLibrary, ProcessFacts, Signal, Status, Threads};
+
+pub struct Process {
+    pub facts: ProcessFacts,
+    pub host: HostRef,
+    pub launch: Option<LaunchRef>,
+    pub parent: Option<ProcessRef>,
+    pub started: Moment,
+    pub exit: Option<(Moment, Status)>,
+    /// Each HUP, INT or TERM that it was sent.
+    pub signals: Vec<(Moment, Signal)>,
+    pub sockets: Vec<SocketRef>,
+    /// Set if it is a rank.
+    pub member: Option<Member>,
+    /// As a snapshot found them.
+    pub threads: Vec<Threads>,
+    /// In order of time.
+    pub lookups: Vec<(Moment, Lookup)>,
+    pub shortages: Vec<Shortage>,
+    /// Its messages were not seen, so its part in the job is inferred from its sockets.
+    pub undecoded: bool,
+}
+
+/// A call that failed for want of a descriptor.
+#[derive(Clone, Copy)]
+pub struct Shortage {
+    pub at: Moment,
+    pub errno: Errno,
+    pub soft_limit: u64,
+    pub hard_limit: u64,
+}
+
+impl Process {
+    /// A setting as NCCL would read it: from the environment, or else from nccl.conf.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.facts.variable(name).or_else(|| Some(&self.facts.nccl_conf.get(name)?.value))
+    }
+
+    /// The port in a `host:port` setting.
+    pub fn port_in(&self, name: &str) -> Option<u16> {
+        self.setting(name)?.rsplit(':').next()?.parse().ok()
+    }
+
+    /// The port on which every NCCL process of a host listens for `ncclras`, by design together.
+    pub fn ras_port(&self) -> u16 {
+        self.port_in("NCCL_RAS_ADDR").unwrap_or(28028)
+    }
+
+    pub fn is_torchrun(&self) -> bool {
+        self.facts.is_torchrun()
+    }
+
+    pub fn nccl(&self) -> Option<&NcclLibrary> {
+        self.facts.libraries.as_ref()?.nccl.as_ref()
+    }
+
+    pub fn has_torch(&self) -> bool {
+        self.facts.libraries.as_ref().is_some_and(|libraries| libraries.torch)
+    }
+
+    /// Recent releases of Gloo name their threads.
+    pub fn has_gloo_thread(&self) -> bool {
+        self.threads.iter().any(|threads| threads.name.contains("gloo"))
+    }
+
+    /// Whether it expects its store or root on this port. torchrun's agent dials nothing else.
+    pub fn meets_at(&self, port: u16) -> bool {
+        self.is_torchrun() || self.is_told_to_meet_at(port)
+    }
+
+    pub fn is_told_to_meet_at(&self, port: u16) -> bool {
+        [self.port_in("MASTER_PORT"), self.port_in("NCCL_COMM_ID")].contains(&Some(port))
+    }
+
+    pub fn failed(&self) -> bool {
+        self.exit.is_some_and(|(_, status)| status.is_own_failure())
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.exit.is_some_and(|(_, status)| status.succeeded())
+    }
+}
+
+impl Model {
+    /// Its exit, or else the end of its recording.
+    pub fn last_seen(&self, process: ProcessRef) -> Moment {
+        self[process].exit.map_or(self[self[process].host].watched_until, |(at, _)| at)
+    }
+
+    /// Whether it was running before the recorder attached to it.
+    pub fn predates_recording(&self, process: &Process) -> bool {
+        process
+            .launch
+            .is_some_and(|launch| self[launch].attached && process.started < self[launch].started)
+    }
+
+    /// The process, its parent and so on.
+    pub fn lineage(&self, process: ProcessRef) -> impl Iterator<Item = ProcessRef> {
+        // The bound is for a damaged capture, in which parents could form a loop.
+        std::iter::successors(Some(process), |process| self[*process].parent).take(64)
+    }
+}

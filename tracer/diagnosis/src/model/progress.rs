@@ -1,0 +1,90 @@
+//! Whether a job's ranks were still exchanging data at a given moment.
+
+use std::time::Duration;
+
+use super::{JobRef, Model, Moment, ProcessRef, Protocol, Socket, snapshots};
+use ranksnoop_capture::NcclChannel;
+
+/// Any job may pause for this long, and one that usually pauses for twice that usual time.
+const SHORT_PAUSE: Duration = Duration::from_secs(3);
+/// The counters are read at least this often, with a second to spare.
+const BETWEEN_READINGS: Duration = Duration::from_secs(11);
+/// Start-up ends with a little traffic, which is no sign of a job at work.
+const END_OF_START_UP: Duration = Duration::from_secs(1);
+/// NCCL's RAS threads send about half of this, in bytes a second, however stuck the job is.
+const KEEP_ALIVE_RATE: u64 = 256;
+
+/// Payload that moved on a connection between two readings.
+#[derive(Clone, Copy)]
+pub struct Burst {
+    pub ended: Moment,
+    pub bytes: u64,
+    /// Since the previous one.
+    pub span: Duration,
+    pub usual_pause: Duration,
+    /// A later reading found that nothing more had moved.
+    pub over: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Progress {
+    Moving,
+    Silent(Duration),
+    /// No connection that carries collectives was seen.
+    Unseen,
+}
+
+impl Model {
+    pub fn progress(&self, job: JobRef, until: Moment) -> Progress {
+        let ranks = self.final_ranks(job);
+        let connected =
+            ranks.iter().filter_map(|rank| self[*rank].member.as_ref()?.first_connected);
+        let started_up = connected.max().unwrap_or(Moment::LONG_AGO);
+        let attached_late = ranks.iter().any(|rank| self.predates_recording(&self[*rank]));
+        let is_recent = |burst: &Burst| {
+            let (silence, at_work) = (until.since(burst.ended), burst.ended.since(started_up));
+            silence <= SHORT_PAUSE.max(2 * burst.usual_pause)
+                && (attached_late || at_work >= silence.max(END_OF_START_UP))
+        };
+        let mut last_moved = None;
+        for socket in self.sockets_of_job(job).filter(|socket| self.carries_collectives(socket)) {
+            let burst = self.latest_burst(socket, until);
+            if burst.as_ref().is_some_and(is_recent) {
+                return Progress::Moving;
+            }
+            let before_recording = socket.opened - socket.idle;
+            last_moved = last_moved.max(Some(burst.map_or(before_recording, |burst| burst.ended)));
+        }
+        last_moved.map_or(Progress::Unseen, |moved| Progress::Silent(until.since(moved)))
+    }
+
+    /// The store's polls and NCCL's keep-alives go on in a job that hangs.
+    fn carries_collectives(&self, socket: &Socket) -> bool {
+        let of_undecoded_rank =
+            |owner: ProcessRef| self[owner].undecoded && self[owner].member.is_some();
+        socket.is_connection()
+            && match socket.protocol {
+                Protocol::Gloo => true,
+                Protocol::Nccl(channel) => channel != Some(NcclChannel::Ras),
+                Protocol::Unknown => {
+                    socket.owner.is_some_and(of_undecoded_rank)
+                        && snapshots::joins_peers(self, socket)
+                }
+                Protocol::Store | Protocol::Foreign(_) => false,
+            }
+    }
+
+    fn latest_burst(&self, socket: &Socket, until: Moment) -> Option<Burst> {
+        let may_be_ras = matches!(socket.protocol, Protocol::Nccl(None) | Protocol::Unknown);
+        let is_work = |burst: &&Burst| {
+            !may_be_ras || burst.bytes > KEEP_ALIVE_RATE * (burst.span.as_secs() + 1)
+        };
+        let bursts = || socket.bursts.iter().filter(is_work);
+        let last = *bursts().rfind(|burst| burst.ended <= until)?;
+        // Ranks may also exchange a few bytes because they have been stopped.
+        let went_on = !last.over
+            && until.since(last.ended) <= BETWEEN_READINGS
+            && bursts().any(|burst| burst.ended > until);
+        Some(if went_on { Burst { ended: until, ..last } } else { last })
+    }
+}

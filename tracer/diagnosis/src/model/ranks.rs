@@ -1,0 +1,248 @@
+//! Which processes are ranks, and how far each got.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::{Advert, JobRef, Library, Model, Moment, Process, ProcessRef, Protocol, Socket};
+use ranksnoop_capture::{Direction, Message, Rank};
+
+const JUST_BEFORE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Started,
+    ReachedStore,
+    Published,
+    Connected,
+    /// It exited with status 0.
+    Done,
+    /// It ended in any other way.
+    Exited,
+}
+
+pub struct Member {
+    pub rank: Rank,
+    pub world_size: Option<u32>,
+    /// The furthest that it got in its latest group, whether or not it has ended since.
+    pub reached: Stage,
+    /// When it had all the connections of its first group.
+    pub first_connected: Option<Moment>,
+    /// When it first tried to reach the others.
+    pub arrived: Option<Moment>,
+    pub reached_store: Option<Moment>,
+    /// For each address that it published, in order.
+    pub joinings: Vec<Joining>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Joining {
+    pub library: Library,
+    pub published: Moment,
+    /// When the address had served its purpose.
+    pub connected: Option<Moment>,
+}
+
+impl Process {
+    pub fn stage(&self) -> Option<Stage> {
+        let ended = self
+            .exit
+            .map(|(_, status)| if status.succeeded() { Stage::Done } else { Stage::Exited });
+        self.member.as_ref().map(|member| ended.unwrap_or(member.reached))
+    }
+
+    /// Whether it is a rank that has all the connections that it set out to make.
+    pub fn is_connected(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.reached == Stage::Connected)
+    }
+}
+
+pub fn identify(model: &mut Model) {
+    let mut published: HashMap<ProcessRef, Vec<&Advert>> = HashMap::new();
+    for advert in model.adverts.iter().filter(|advert| advert.rank.is_some()) {
+        advert
+            .publisher
+            .into_iter()
+            .for_each(|process| published.entry(process).or_default().push(advert));
+    }
+    let members: Vec<_> = model
+        .process_refs()
+        .map(|process| member(model, process, published.get(&process).map_or(&[], Vec::as_slice)))
+        .collect();
+    model.processes.iter_mut().zip(members).for_each(|(process, member)| process.member = member);
+    dismiss_probes(model);
+    for job in model.job_refs() {
+        let mut ranks: Vec<_> = model[job]
+            .processes
+            .iter()
+            .copied()
+            .filter(|process| model[*process].member.is_some())
+            .collect();
+        ranks.sort_by_key(|process| {
+            (model[*process].member.as_ref().map(|member| member.rank), model[*process].started)
+        });
+        model[job].ranks = ranks;
+    }
+}
+
+pub fn note_start_ups(model: &mut Model) {
+    for job in model.job_refs() {
+        model[job].started_up = model.is_through_startup(job);
+    }
+}
+
+/// A script that waits for the master with `nc` or `getent` gives them its rank's variables.
+fn dismiss_probes(model: &mut Model) {
+    let seat = |key: ProcessRef| Some((model[key].launch?, model[key].member.as_ref()?.rank));
+    let is_probe = |key: &ProcessRef| {
+        let process = &model[*key];
+        process.exit.is_some()
+            && !process.undecoded
+            && !process.has_torch()
+            && model.sockets_of(*key).all(|socket| socket.messages.is_empty())
+    };
+    let (probes, others): (Vec<_>, Vec<_>) = model.process_refs().partition(is_probe);
+    let taken: HashSet<_> = others.into_iter().filter_map(seat).collect();
+    let dismissed: Vec<_> = probes
+        .into_iter()
+        .filter(|key| seat(*key).is_some_and(|seat| taken.contains(&seat)))
+        .collect();
+    dismissed.into_iter().for_each(|key| model[key].member = None);
+}
+
+fn member(model: &Model, key: ProcessRef, published: &[&Advert]) -> Option<Member> {
+    let process = &model[key];
+    process.launch?;
+    let number = |name| process.facts.variable(name)?.parse::<u32>().ok();
+    let sockets = || model.sockets_of(key).filter(|socket| !socket.relays);
+    // Shells and helpers inherit RANK, so the variable alone makes no rank.
+    let meets = |socket: &Socket| {
+        let at_master = |port: u16| number("MASTER_PORT") == Some(port.into());
+        socket.protocol.is_training()
+            || socket.target().is_some_and(|target| at_master(target.port()))
+            || socket.refusal.is_some_and(|refusal| at_master(refusal.address.port()))
+    };
+    let looks_for_master = process.lookups.iter().any(|(_, lookup)| {
+        process
+            .facts
+            .variable("MASTER_ADDR")
+            .is_some_and(|master| master.eq_ignore_ascii_case(&lookup.name))
+    });
+    let takes_part = looks_for_master || sockets().any(meets);
+    let listens_for_nccl = process.nccl().is_some() && model.peer_listeners(key).next().is_some();
+    let by_variable = match process.undecoded && !process.is_torchrun() {
+        true => process.facts.launcher_rank().filter(|_| takes_part || listens_for_nccl),
+        false => {
+            number("RANK").filter(|_| takes_part).map(|rank| (Rank(rank), number("WORLD_SIZE")))
+        }
+    };
+    // A rank has another number in each smaller group that it joins.
+    let largest =
+        published.iter().max_by_key(|advert| (advert.world_size, std::cmp::Reverse(advert.at)));
+    let by_wire = largest.and_then(|advert| Some((advert.rank?, advert.world_size)));
+    let (rank, world_size) =
+        by_variable.into_iter().chain(by_wire).max_by_key(|(_, world_size)| *world_size)?;
+
+    let joinings = joinings(model, key, published);
+    let replies = sockets().flat_map(|socket| socket.messages(Direction::Received));
+    let reached_store = replies
+        .filter(|(_, message)| matches!(message, Message::StoreReply { .. }))
+        .map(|(at, _)| at)
+        .min();
+    let reached = match joinings.iter().all(|joining| joining.connected.is_some()) {
+        _ if published.is_empty() && process.undecoded => model.inferred_stage(key, world_size),
+        _ if published.is_empty() && reached_store.is_some() => Stage::ReachedStore,
+        _ if published.is_empty() => Stage::Started,
+        true => Stage::Connected,
+        false => Stage::Published,
+    };
+    let dials = sockets().filter(|socket| meets(socket)).filter_map(|socket| socket.dialled);
+    let arrived = dials.min().filter(|_| !process.undecoded).map(|dialled| {
+        // The look-up of the master is part of the attempt.
+        let waits = model.dns_waits(key);
+        waits
+            .iter()
+            .find(|wait| wait.from <= dialled && dialled.since(wait.until) < JUST_BEFORE)
+            .map_or(dialled, |wait| wait.from)
+    });
+    let inferred = (process.undecoded && reached == Stage::Connected)
+        .then(|| sockets().map(|socket| socket.established.unwrap_or(socket.opened)).max());
+    let first_connected = joinings.first().map_or(inferred.flatten(), |joining| joining.connected);
+    Some(Member { rank, world_size, reached, first_connected, arrived, reached_store, joinings })
+}
+
+fn joinings(model: &Model, process: ProcessRef, published: &[&Advert]) -> Vec<Joining> {
+    let mut published = published.to_vec();
+    published.sort_by_key(|advert| advert.at);
+    let gloo = model.sockets_of(process).filter(|socket| socket.protocol == Protocol::Gloo);
+    let mut pairs: Vec<_> = gloo.filter_map(|socket| socket.established).collect();
+    pairs.sort();
+    let mut peers = 0;
+    let mut connected = |advert: &Advert| match advert.library {
+        // Gloo connects every pair, and does not finish one group before it has them all.
+        Library::Gloo => {
+            peers += advert.world_size.map_or(0, |size| size.saturating_sub(1)) as usize;
+            peers.checked_sub(1).map_or(Some(advert.at), |last| pairs.get(last).copied())
+        }
+        // The root calls at one of an NCCL rank's addresses, and the previous rank at the other.
+        Library::Nccl => {
+            let callers = model.on_port(model[process].host, advert.address.port());
+            let spoke = |socket: &&Socket| {
+                socket.owner == Some(process)
+                    && socket.messages(Direction::Received).next().is_some()
+            };
+            callers.filter(spoke).find_map(|socket| socket.established)
+        }
+    };
+    published
+        .iter()
+        .map(|advert| Joining {
+            library: advert.library,
+            published: advert.at,
+            connected: connected(advert),
+        })
+        .collect()
+}
+
+impl Model {
+    /// The latest process of each rank. An elastic restart replaces the earlier ones.
+    pub fn current_ranks(&self, job: JobRef) -> BTreeMap<Rank, ProcessRef> {
+        let ranked = self[job]
+            .ranks
+            .iter()
+            .filter_map(|process| Some((self[*process].member.as_ref()?.rank, *process)));
+        ranked.collect()
+    }
+
+    /// The largest that any captured rank of the latest attempt believes in.
+    pub fn world_size(&self, job: JobRef) -> Option<u32> {
+        self.current_ranks(job)
+            .into_values()
+            .filter_map(|process| self[process].member.as_ref()?.world_size)
+            .max()
+    }
+
+    pub fn has_training_traffic(&self, job: JobRef) -> bool {
+        self.sockets_of_job(job)
+            .any(|socket| socket.protocol.is_training() && socket.is_connection())
+    }
+
+    fn is_through_startup(&self, job: JobRef) -> bool {
+        let ranks = self.current_ranks(job);
+        let through = |process: &ProcessRef| {
+            let process = &self[*process];
+            // A program that uses nothing but the store has no peers to connect to.
+            process.is_connected()
+                || process.succeeded()
+                    && process
+                        .member
+                        .as_ref()
+                        .is_some_and(|member| member.reached == Stage::ReachedStore)
+        };
+        (self.has_training_traffic(job) || ranks.values().any(|process| self[*process].undecoded))
+            && if ranks.is_empty() { self.succeeded(job) } else { ranks.values().all(through) }
+    }
+}

@@ -1,0 +1,84 @@
+//! Tells apart the runs whose captures share a folder.
+//!
+//! A second run has the first one's hosts, addresses and ports, so in one model each would hide
+//! the other's faults. A new run begins where a host is recorded again.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::clock;
+use super::sets::Sets;
+use ranksnoop_capture::{Body, Capture, Change, HostTime, Netns};
+
+/// In order of their starts.
+pub fn split(captures: &[Capture]) -> Vec<Vec<&Capture>> {
+    let captures = Vec::from_iter(captures);
+    let mut by_host: HashMap<(&str, Netns), Vec<usize>> = HashMap::new();
+    for (index, capture) in captures.iter().enumerate() {
+        let launched_in = capture.events.iter().filter_map(|event| match event.body {
+            Body::Launch { netns, .. } => Some(netns),
+            _ => None,
+        });
+        for netns in HashSet::<Netns>::from_iter(launched_in) {
+            by_host.entry((&capture.header.boot_id, netns)).or_default().push(index);
+        }
+    }
+
+    let (mut runs, mut recorded_again) = (Sets::singletons(captures.len()), false);
+    for of_host in by_host.values_mut().filter(|of_host| of_host.len() > 1) {
+        of_host.sort_by_key(|index| captures[*index].header.t);
+        let mut until = HostTime(0);
+        for pair in of_host.windows(2) {
+            until = until
+                .max(captures[pair[0]].events.iter().map(|event| event.t).max().unwrap_or(until));
+            match captures[pair[1]].header.t <= until {
+                true => runs.unite(pair[0], pair[1]),
+                false => recorded_again = true,
+            }
+        }
+    }
+    if !recorded_again {
+        return vec![captures];
+    }
+    unite_the_connected(&captures, &mut runs);
+
+    // Hosts that never reached each other go with the run that started nearest in time.
+    let mut hosts = vec![HashSet::new(); captures.len()];
+    for (host, indexes) in by_host {
+        indexes.into_iter().for_each(|index| _ = hosts[runs.leader(index)].insert(host));
+    }
+    let clocks = clock::align(&captures);
+    let mut starts: Vec<_> = (0..captures.len())
+        .map(|index| (clocks[index].at(captures[index].header.t), index))
+        .collect();
+    starts.sort_unstable();
+    let mut neighbours: Vec<_> =
+        starts.windows(2).map(|pair| (pair[1].0.since(pair[0].0), pair[0].1, pair[1].1)).collect();
+    neighbours.sort_unstable();
+    for (_, a, b) in neighbours {
+        runs.unite_if_disjoint(a, b, &mut hosts);
+    }
+
+    let (mut order, mut in_order) = (HashMap::new(), BTreeMap::<usize, Vec<_>>::new());
+    for (position, (_, index)) in starts.into_iter().enumerate() {
+        in_order
+            .entry(*order.entry(runs.leader(index)).or_insert(position))
+            .or_default()
+            .push(captures[index]);
+    }
+    in_order.into_values().collect()
+}
+
+fn unite_the_connected(captures: &[&Capture], runs: &mut Sets) {
+    let mut handshakes = HashMap::new();
+    for (index, capture) in captures.iter().enumerate() {
+        for event in &capture.events {
+            if let Body::Socket {
+                change: Change::Established { send_sequence: a, receive_sequence: b, .. },
+                ..
+            } = event.body
+            {
+                runs.unite(index, *handshakes.entry((a.min(b), a.max(b))).or_insert(index));
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! What the captures could not show, and where to look next.
+
+use std::time::Duration;
+
+use super::{Fate, Verdict};
+use crate::model::{JobRef, Model, Progress, Socket};
+use crate::rules::{dials, words};
+use ranksnoop_capture::{Depth, Errno, LossStage, hands_off};
+
+/// A job that was attached to may simply be at work, unless it has been silent this long.
+const SILENT: Duration = Duration::from_secs(5);
+
+pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<String> {
+    let mut remarks = Vec::from_iter(gaps(model));
+    if verdict == Verdict::Faults {
+        return remarks;
+    }
+    let handed_off = model
+        .processes
+        .iter()
+        .find(|process| process.launch.is_some() && hands_off(&process.facts.name));
+    remarks.extend(
+        handed_off
+            .filter(|_| training.is_empty())
+            .map(|process| hand_off_advice(&process.facts.name)),
+    );
+    remarks.extend(silent_host(model).or_else(|| between_attempts(model)));
+    for (job, fate) in training {
+        let seen = model.current_ranks(*job);
+        if let Some(world_size) = model.world_size(*job).filter(|size| seen.len() < *size as usize)
+        {
+            remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
+        }
+        if model.started_up(*job) {
+            remarks.extend(beyond_tcp(model, *job, fate));
+        }
+    }
+    remarks
+}
+
+fn gaps(model: &Model) -> impl Iterator<Item = String> {
+    let at_depth = |depth| model.hosts.iter().any(|host| host.depth == depth);
+    let older = model
+        .processes
+        .iter()
+        .any(|process| process.undecoded && model.predates_recording(process));
+    let remarks = [
+        (model.cut_off, "a capture ends early: its recorder is still running or was killed, or the file is damaged".into()),
+        (older, "history is missing: messages, failed calls, closed sockets and processes that ended before the attachment. Stages are inferred from sockets".into()),
+        (at_depth(Depth::Light), "--light sees no messages, failed binds or DNS, so it cannot name a taken port, a missing rank, a look-up or a descriptor limit".into()),
+        (at_depth(Depth::Snapshots), "without eBPF, what lasts under a second is not seen; without root, nor are firewall rules or other users' processes".into()),
+    ];
+    let losses: Vec<_> =
+        model.lost_by_stage.iter().map(|(stage, count)| loss(*stage, *count)).collect();
+    losses
+        .into_iter()
+        .chain(remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)))
+}
+
+fn loss(stage: LossStage, count: u64) -> String {
+    let fate = match stage {
+        LossStage::RingBuffer => {
+            "could not be recorded: the kernel's buffer was full. RANKSNOOP_RING_BYTES=67108864 gives it more room"
+        }
+        LossStage::FullMap => "could not be recorded: a table in the kernel was full",
+        LossStage::UnreadableBuffer => "could not be recorded: a call's bytes could not be read",
+        LossStage::SkippedProgram => "could not be recorded: the kernel skipped a hook",
+        LossStage::SizeLimit => "between the start-up and the end did not fit the size limit",
+        LossStage::LiveDiagnosis => {
+            "between the start-up and the end had no part in this diagnosis. `ranksnoop report` reads the whole capture"
+        }
+        LossStage::Unknown => "could not be recorded",
+    };
+    format!("{} {fate}", words::count(count, "event"))
+}
+
+/// With no working connection beside it, an attempt in vain has several causes and proves none.
+fn silent_host(model: &Model) -> Option<String> {
+    let attempt = dials::in_vain(model).into_iter().find(|one| {
+        model[one.owner].meets_at(one.target.port())
+            && !model.started_up(one.job)
+            && one.working.is_none()
+            && one.errno != Some(Errno::REFUSED)
+    })?;
+    Some(format!(
+        "{} on {} {attempt}, and no connection to that address worked: the host is down, the address is wrong, or a firewall blocks the master's port too. Try `ping {}` from there",
+        words::briefly(model, Some(attempt.owner)),
+        model[attempt.socket.host].name,
+        attempt.target.ip()
+    ))
+}
+
+/// A rank that has long waited for its master has no socket for most of the time.
+fn between_attempts(model: &Model) -> Option<String> {
+    model.process_refs().find_map(|key| {
+let process = &model[key];
+let (master, port) = process.facts.meeting_place()?;
+let idle = process.has_torch() && process.exit.is_none() && model.predates_recording(process)
+ && model.sockets_of_job(model.job_of(key)?).next().is_none();
+idle.then(|| format!(
+"{} on {} is to meet the others at {master} port {port}, and had no socket. If it is waiting for its master, PyTorch leaves up to 90 s between attempts: attach for longer to see one",
+words::briefly(model, Some(key)), model[process.host].name))
+})
+}
+
+/// For a job that started up and then did not end well.
+fn beyond_tcp(model: &Model, job: JobRef, fate: &Fate) -> Option<String> {
+    const NEXT: &str = "Sockets cannot show RDMA, GPU peer access or shared memory. Look at each rank's stack (`py-spy dump --pid PID`) \
+        and at NCCL_DEBUG=INFO, then try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, and check `df /dev/shm`";
+    let name = &model[job].name;
+    let (progress, until) = match *fate {
+        Fate::Succeeded | Fate::Ran { progress: Progress::Moving, .. } => return None,
+        Fate::Ran { progress, until, .. } => (progress, until),
+        Fate::Ended { at, .. } => (model.progress(job, at), at),
+    };
+    let troubled = |socket: &Socket| {
+        socket.stall.is_some()
+            || socket.undelivered() > 0 && socket.finished.is_none()
+            || socket.error.is_some_and(|(at, _)| at < until)
+            || model[socket.host].was_blind(socket.last_alive(), until)
+    };
+    let mut connections = model.sockets_of_job(job).filter(|socket| socket.is_connection());
+    Some(match (progress, fate) {
+        (Progress::Silent(silence), _) if silence >= SILENT && !connections.any(troubled) => {
+            format!(
+                "if {name} hangs, TCP is not the cause on these hosts: its connections are up, all that was sent has been delivered, and nothing has moved for {}. {NEXT}",
+                words::duration(silence)
+            )
+        }
+        (_, Fate::Ended { .. }) => {
+            format!(
+                "{name} did not end well, but its TCP start-up did. Read its ranks' logs, starting with the first to end"
+            )
+        }
+        _ => format!("{name} may hang, or may be at work in a way that TCP does not show. {NEXT}"),
+    })
+}
+
+/// What to do about a program that starts the job out of the recorder's sight.
+pub fn hand_off_advice(program: &str) -> String {
+    let example = match program {
+        "srun" | "sbatch" => "srun ranksnoop run --dir DIR -- COMMAND".into(),
+        "ssh" | "pdsh" => format!("{program} HOST ranksnoop run -- COMMAND"),
+        "kubectl" => "ranksnoop run -- COMMAND, as the command of a privileged container".into(),
+        _ => format!("{program} run --privileged IMAGE ranksnoop run -- COMMAND"),
+    };
+    format!(
+        "what {program} starts is not a child of this command and is not traced. Put ranksnoop inside it: {example}"
+    )
+}

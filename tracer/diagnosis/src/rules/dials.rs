@@ -1,0 +1,151 @@
+//! What the rules about connections that never came about share.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::between::firewall_match;
+use super::words;
+use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Socket, is_link_local};
+use ranksnoop_capture::{Errno, FirewallRule, Interface};
+
+/// By then the SYN has been sent at least three times.
+const UNANSWERED: Duration = Duration::from_secs(5);
+
+/// A job's attempt to reach an address that its host never did reach.
+pub struct Attempt<'a> {
+    pub socket: &'a Socket,
+    pub job: JobRef,
+    pub owner: ProcessRef,
+    pub target: SocketAddr,
+    pub dialled: Moment,
+    /// `None` if nothing came back.
+    pub errno: Option<Errno>,
+    pub waited: Duration,
+    /// A job's listener for that address on another host, open at the time.
+    pub listener: Option<&'a Socket>,
+    /// The most recently used connection of the same job between the same host and that IP address.
+    pub working: Option<&'a Socket>,
+}
+
+pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
+    let mut attempts: Vec<_> =
+        model.sockets.iter().filter_map(|socket| attempt(model, socket)).collect();
+    if attempts.is_empty() {
+        return attempts;
+    }
+    let (reached, mut working, mut listeners) =
+        (model.reached(), HashMap::new(), HashMap::<_, Vec<_>>::new());
+    for (socket, job) in
+        model.sockets.iter().filter_map(|socket| Some((socket, model.job_of_socket(socket)?)))
+    {
+        if let Some(remote) =
+            socket.remote.filter(|_| socket.is_connection() && socket.error.is_none())
+        {
+            let known = working.entry((job, socket.host, remote.ip())).or_insert(socket);
+            *known = std::cmp::max_by_key(*known, socket, |socket| socket.last_alive());
+        }
+        if socket.listening.is_some() {
+            listeners.entry(socket.local.port()).or_default().push(socket);
+        }
+    }
+    attempts.retain(|one| !reached.contains(&(one.socket.host, one.target)));
+    for one in &mut attempts {
+        let (host, ip) = (one.socket.host, one.target.ip());
+        let serves = |listener: &&Socket| {
+            let own = listener.local.ip();
+            listener.host != host
+                && listener.listens_at(one.dialled)
+                && (own == ip
+                    || listener.covers(own, ip)
+                        && model[listener.host].interface_with(ip).is_some())
+        };
+        one.listener = listeners
+            .get(&one.target.port())
+            .into_iter()
+            .flatten()
+            .copied()
+            .find(serves)
+            .filter(|_| !ip.is_loopback());
+        one.working = working.get(&(one.job, host, ip)).copied();
+    }
+    attempts
+}
+
+fn attempt<'a>(model: &'a Model, socket: &'a Socket) -> Option<Attempt<'a>> {
+    let (dialled, owner) = (socket.dialled.filter(|_| socket.is_attempt())?, socket.owner?);
+    let ended = socket.dial_error().map(|(at, _)| at).or(socket.closed);
+    let waited = ended.unwrap_or(model[socket.host].watched_until).since(dialled);
+    let errno =
+        socket.dial_error().map(|(_, errno)| errno).filter(|errno| *errno != Errno::TIMED_OUT);
+    let (job, target) = (model.job_of(owner)?, socket.target()?);
+    ((errno.is_some() || waited >= UNANSWERED) && !model[owner].succeeded()).then_some(Attempt {
+        socket,
+        job,
+        owner,
+        target,
+        dialled,
+        errno,
+        waited,
+        listener: None,
+        working: None,
+    })
+}
+
+impl fmt::Display for Attempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.errno {
+            Some(errno) => write!(f, "dialled {} and was rejected with {errno}", self.target),
+            None => write!(
+                f,
+                "dialled {} and got no answer for {}",
+                self.target,
+                words::duration(self.waited)
+            ),
+        }
+    }
+}
+
+impl Attempt<'_> {
+    /// The rules of one host and hook that could have stopped it, the likeliest first.
+    pub fn blocking_rules<'m>(
+        &self,
+        model: &'m Model,
+        host: HostRef,
+        hook: &str,
+    ) -> Vec<&'m FirewallRule> {
+        let blocks = |rule: &&FirewallRule| {
+            firewall_match::may_block(rule, hook, self.socket.local.ip(), self.target)
+        };
+        let mut rules: Vec<_> = model[host].firewall().filter(blocks).collect();
+        // A chain's policy applies only after all of its rules.
+        rules.sort_by_key(|rule| {
+            (rule.hook.is_none(), rule.text.starts_with("policy") || rule.text.starts_with("-P"))
+        });
+        rules
+    }
+
+    /// The listener's interface, if it is of a kind that does not lead to the dialling host.
+    pub fn dead_end<'m>(&self, model: &'m Model) -> Option<&'m Interface> {
+        let (near, far, ip) =
+            (&model[self.socket.host], &model[self.listener?.host], self.target.ip());
+        let interface = far.interface_with(ip)?;
+        let private = matches!(
+            interface.link.kind.as_deref(),
+            Some("bridge" | "tun" | "wireguard" | "veth" | "dummy")
+        );
+        let shared =
+            |ip: IpAddr| !near.has(ip) && !is_link_local(ip) && near.neighbour_of(ip).is_some();
+        (near.has(ip) || is_link_local(ip) || private && !shared(ip) && far.addresses().any(shared))
+            .then_some(interface)
+    }
+
+    /// Whether the listener's own host has a rule against it, and nothing else speaks against its address.
+    pub fn is_filtered_there(&self, model: &Model) -> bool {
+        let has_rule = self
+            .listener
+            .is_some_and(|listener| !self.blocking_rules(model, listener.host, "input").is_empty());
+        has_rule && self.dead_end(model).is_none()
+    }
+}

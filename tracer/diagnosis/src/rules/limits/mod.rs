@@ -1,0 +1,5 @@
+//! The job has run into one of its host's limits.
+
+pub mod accept_queue_overflow;
+pub mod descriptor_limit;
+pub mod ports_exhausted;

@@ -1,0 +1,172 @@
+use std::time::Duration;
+
+use crate::model::{Ending, JobRef, Model, Moment, ProcessRef, Protocol, Socket};
+use crate::rules::{Confidence, Evidence, Finding, Severity};
+use ranksnoop_capture::{Direction, Message, Status, StoreOp};
+
+rule! {
+    /// One rank crashed or was killed, and the others' errors follow from that.
+    ///
+    /// Every other rank then reports a network error, and the one log that matters is lost among them.
+    ///
+    /// **You may see** `Connection closed by peer`, `Connection reset by peer` or `Broken pipe`.
+    ///
+    /// **How it is found.** It is the first rank of several to fail, and nothing had gone wrong on
+    /// its training sockets before: no refusal, reset, close by a peer or store timeout. A rank that
+    /// was asked to stop with TERM, INT or HUP does not count, even if KILL followed. When every rank
+    /// fails alike, none is blamed. A rank that exits with an error status counts only once it had
+    /// connected, since until then it may just have tired of waiting. It is only `likely` after a
+    /// silence, since it may have timed out in a collective, and when no other rank is seen to fare
+    /// differently.
+    ///
+    /// **Fix.** Read that rank's own log. After SIGKILL, look for the out-of-memory killer.
+    PeerDied
+}
+
+/// A rank that fails after this much silence may have timed out in a collective.
+const LONG_SILENCE: Duration = Duration::from_secs(5);
+/// What a rank dies of has happened within this of its end.
+const LAST_MOMENTS: Duration = Duration::from_secs(10);
+/// How far apart ranks end that fail alike: of one signal, and of an error that each meets itself.
+const KILLED_TOGETHER: Duration = Duration::from_secs(1);
+const FAILED_TOGETHER: Duration = Duration::from_secs(10);
+
+fn check(model: &Model) -> Vec<Finding> {
+    model
+        .job_refs()
+        .filter(|job| !model.succeeded(*job))
+        .filter_map(|job| finding(model, job))
+        .collect()
+}
+
+/// What became of another rank, beside the first to fail.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Alike,
+    Different,
+    /// It was stopped before it could show either.
+    Stopped,
+    TooEarlyToTell,
+}
+
+/// An abort is how a C++ library gives up, so it is an error status in effect.
+fn is_sudden(status: Status) -> bool {
+    matches!(status, Status::Signal(signal) if i32::from(signal) != libc::SIGABRT)
+}
+
+fn fate(model: &Model, other: ProcessRef, first: Ending) -> Fate {
+    let together = if is_sudden(first.status) { KILLED_TOGETHER } else { FAILED_TOGETHER };
+    let outlived_it = model.last_seen(other).since(first.at) >= together;
+    let had_left_the_store = model.sockets_of(other).any(|socket| {
+        socket.protocol == Protocol::Store
+            && socket
+                .left_first
+                .is_some_and(|left| left <= first.at && first.at.since(left) < KILLED_TOGETHER)
+    });
+    match model.ending_of(other) {
+        Some(ending) if ending.is_failure() && ending.status == first.status => Fate::Alike,
+        Some(ending) if ending.request.is_none() => Fate::Different,
+        _ if outlived_it => Fate::Different,
+        Some(_) if had_left_the_store && !is_sudden(first.status) => Fate::Alike,
+        Some(_) => Fate::Stopped,
+        None => Fate::TooEarlyToTell,
+    }
+}
+
+fn finding(model: &Model, job: JobRef) -> Option<Finding> {
+    let ranks = model.final_ranks(job);
+    let endings = ranks.iter().filter_map(|rank| Some((*rank, model.ending_of(*rank)?)));
+    let (key, ending) =
+        endings.filter(|(_, ending)| !ending.is_success()).min_by_key(|(_, end)| end.began())?;
+    let (process, Ending { at, status, .. }) = (&model[key], ending);
+    let member = process.member.as_ref().filter(|member| member.world_size > Some(1))?;
+    if !ending.is_failure() {
+        return None;
+    }
+    let others = ranks.iter().filter(|rank| **rank != key);
+    let fates: Vec<_> = others.map(|other| fate(model, *other, ending)).collect();
+    let stands_out = fates.contains(&Fate::Different);
+    if !stands_out && (fates.contains(&Fate::Alike) || fates.contains(&Fate::TooEarlyToTell)) {
+        return None;
+    }
+    let sudden = is_sudden(status);
+    let since = member.first_connected.filter(|_| process.is_connected());
+    let blind = model[process.host].was_blind(at - LAST_MOMENTS, at);
+    let troubled = model.sockets_of(key).any(|socket| had_trouble(socket, since.unwrap_or(at), at));
+    if troubled || !sudden && (blind || since.is_none()) {
+        return None;
+    }
+
+    let host = &model[process.host].name;
+    let summary =
+        format!("rank {} on {host} {status}, before any other captured rank failed", member.rank);
+    let mut finding = Finding::new(model, job, at, Severity::Error, summary);
+    finding.cite_process(
+        model,
+        at,
+        key,
+        format!("{status}, with no error on any of its connections"),
+    );
+    let last_traffic = model
+        .sockets_of(key)
+        .filter(|socket| socket.protocol != Protocol::Store)
+        .filter_map(|socket| socket.last_traffic)
+        .max();
+    let may_have_waited =
+        !sudden && last_traffic.is_none_or(|moved| at.since(moved) >= LONG_SILENCE);
+    finding.confidence =
+        Confidence::proven_if(!blind && !may_have_waited && (sudden || stands_out));
+    let peers =
+        model.sockets_of(key).filter_map(|socket| socket.counterpart).map(|other| &model[other]);
+    let cut = peers
+        .filter(|peer| {
+            peer.protocol.is_training() && peer.owner != Some(key) && peer.left_first.is_none()
+        })
+        .filter_map(|peer| Some((peer.end_of_input()?, peer)));
+    if let Some((noticed, peer)) = cut.max_by_key(|(noticed, _)| *noticed) {
+        finding.evidence.push(Evidence::by_owner(
+            model,
+            noticed.max(at),
+            peer,
+            format!("lost its connection to rank {}", member.rank),
+        ));
+    }
+    finding.hosts = vec![host.clone()];
+    let read_the_log = format!("read the log of rank {} on {host}", member.rank);
+    finding.fix = match status {
+        _ if status.is_sigkill() => format!(
+            "find out what killed it: `sudo dmesg -T | grep -i 'killed process'` on {host} shows the out-of-memory killer"
+        ),
+        _ if may_have_waited => format!(
+            "{read_the_log}. If it shows a timeout, that rank only tired first of waiting for another: `py-spy dump --pid PID` on each rank of a hung run shows which"
+        ),
+        _ if sudden || stands_out => {
+            format!("{read_the_log}; the other ranks' network errors are consequences")
+        }
+        _ => format!(
+            "{read_the_log}. If the other ranks' logs show the same error, it was only the first to meet it"
+        ),
+    };
+    Some(finding)
+}
+
+/// Whether something happened to the socket, between two moments, that its owner could die of.
+fn had_trouble(socket: &Socket, since: Moment, until: Moment) -> bool {
+    let gave_up = |(at, message): (Moment, &Message)| {
+        at >= since && matches!(message, Message::StoreRequest { op: StoreOp::CancelWait, .. })
+    };
+    // NCCL's bootstrap messages each end in a close by their sender.
+    let closed = socket
+        .peer_closed
+        .filter(|_| socket.protocol != Protocol::BOOTSTRAP && socket.left_first.is_none());
+    let stuck = socket.is_attempt() && socket.opened >= since;
+    let undelivered = socket.undelivered() > 0
+        && socket.last_traffic.is_some_and(|moved| until.since(moved) > LAST_MOMENTS);
+    let moments = [closed, socket.reset_received, socket.error.map(|(at, _)| at)];
+    // A logger or a data loader makes and loses connections all the time.
+    socket.protocol.is_training()
+        && (stuck
+            || undelivered
+            || moments.into_iter().flatten().any(|at| (since..until).contains(&at))
+            || socket.messages(Direction::Sent).any(gave_up))
+}

@@ -1,0 +1,42 @@
+//! One socket call, as `trace` shows it.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use ranksnoop_capture::{Errno, HostTime, Message, Pid};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Line {
+    /// When it began, or when spins were counted.
+    pub t: HostTime,
+    pub pid: Pid,
+    pub thread: u32,
+    pub call: String,
+    pub descriptor: Option<i32>,
+    /// `tcp`, `udp`, `unix`, `netlink` or `other`; `None` where there is no socket.
+    pub transport: Option<String>,
+    /// What the connection has been seen to speak.
+    pub protocol: Option<String>,
+    pub local: Option<SocketAddr>,
+    pub remote: Option<SocketAddr>,
+    pub outcome: Outcome,
+    /// `None` if it began before the trace.
+    pub nanoseconds: Option<u64>,
+    pub messages: Vec<Message>,
+    /// An option, a backlog or a DNS question.
+    pub detail: Option<String>,
+    /// Empty unless the user asked for bytes.
+    pub payload: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    Returned(u64),
+    Failed(Errno),
+    /// `EAGAIN` again, this many times.
+    Spun {
+        times: u64,
+    },
+    Unfinished,
+}

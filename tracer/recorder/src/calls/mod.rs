@@ -1,0 +1,212 @@
+//! For `trace`: the kernel's record of each socket call, to a [`Line`].
+
+mod details;
+mod line;
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use ranksnoop_ebpf::{Call, CallRecord, Entered, Spin, SpinKey};
+
+use self::details::Details;
+pub use self::line::{Line, Outcome};
+use super::client::Client;
+use super::kernel::Kernel;
+use super::parse::{self, Record};
+use super::proc::Handle;
+use super::processes::Processes;
+use super::protocol::{Reply, Request, Selection};
+use super::selection::Selector;
+use super::{now, syscalls, threads};
+use ranksnoop_capture::{Event, HostTime, LaunchId, Pid};
+
+const LAUNCH: LaunchId = LaunchId(1);
+/// How often spins are counted, and how long a call may take before it is shown as unfinished.
+const PERIOD: Duration = Duration::from_secs(1);
+const MOST_RECORDS_AT_ONCE: usize = 4096;
+
+pub struct CallTracer {
+    kernel: Kernel,
+    client: Client,
+    follow_forks: bool,
+    details: Details,
+    processes: Processes,
+    /// The first `EAGAIN` of each run that is going on, and the totals that have been shown.
+    spins: HashMap<SpinKey, (Line, Spin)>,
+    /// The thread and start of each call that has been shown as unfinished.
+    unfinished: HashSet<(u32, u64)>,
+    last_period: Instant,
+    out: Vec<Reply>,
+}
+
+impl CallTracer {
+    /// `bytes` is how much of each call's payload the user asked for.
+    pub fn new(kernel: Kernel, client: Client, follow_forks: bool, bytes: usize) -> Self {
+        Self {
+            kernel,
+            client,
+            follow_forks,
+            details: Details::new(bytes),
+            processes: Processes::default(),
+            spins: HashMap::new(),
+            unfinished: HashSet::new(),
+            last_period: Instant::now(),
+            out: Vec::new(),
+        }
+    }
+
+    /// Does what is asked, or else a moment's tracing.
+    pub fn step(&mut self, request: Option<Request>) -> Vec<Reply> {
+        let answer = match request {
+            Some(Request::Launch { pid, .. }) => {
+                let wrapper = self.client.open(pid);
+                let followed = wrapper.and_then(|own| self.kernel.follow_children(&own, LAUNCH));
+                Some(Reply::launched(followed.map(|()| LAUNCH)))
+            }
+            Some(Request::Attach(selection)) => Some(Reply::attached(self.attach(selection))),
+            Some(Request::Sync) => {
+                let started = Instant::now();
+                while self.drain() && started.elapsed() < PERIOD {}
+                self.end_period();
+                Some(Reply::Synced)
+            }
+            Some(Request::Start(_)) | None => {
+                if !self.drain() {
+                    self.kernel.wait();
+                }
+                if self.last_period.elapsed() >= PERIOD {
+                    self.end_period();
+                }
+                None
+            }
+        };
+        self.out.drain(..).chain(answer).collect()
+    }
+
+    fn attach(&mut self, selection: Selection) -> Result<usize> {
+        let Selection::Pid(root) = selection else { bail!("only a pid can be traced") };
+        let family = Selector::new(selection, self.client)?.newcomers(|_| false);
+        let mut count = 0;
+        for stat in family {
+            let pid = Pid(stat.pid as u32);
+            if !self.follow_forks && pid != root {
+                continue;
+            }
+            let process = match self.adopt(pid, stat.starttime) {
+                Ok(process) => process,
+                Err(error) => {
+                    self.out.push(Reply::Warning(format!("pid {pid} is left out: {error:#}")));
+                    continue;
+                }
+            };
+            count += 1;
+            let mut events = Vec::new();
+            self.processes.adopt(&process, LAUNCH, &mut events);
+            self.out.extend(events.into_iter().map(Reply::Event));
+            let blocked = threads::of(&process)
+                .into_iter()
+                .filter_map(|thread| details::blocked(pid, &thread));
+            self.out.extend(blocked.map(|line| Reply::Line(line.into())));
+        }
+        Ok(count)
+    }
+
+    fn adopt(&mut self, pid: Pid, started: u64) -> Result<Handle> {
+        let process = Handle::started_at(pid, started).context("it has ended")?;
+        self.client.check(&process)?;
+        self.kernel.adopt(&process, LAUNCH).map(|()| process)
+    }
+
+    /// Handles a batch of records. Returns whether more are waiting.
+    fn drain(&mut self) -> bool {
+        let mut record = Vec::new();
+        (0..MOST_RECORDS_AT_ONCE).all(|_| {
+            let found = self.kernel.next_record(&mut record);
+            self.decode(&record);
+            found
+        })
+    }
+
+    fn decode(&mut self, bytes: &[u8]) -> Option<()> {
+        let ((head, record), mut events) = (parse::record(bytes)?, Vec::new());
+        match record {
+            Record::Task(task) => self.processes.introduce(&task, &mut events),
+            Record::Exit(status) => {
+                self.end_spins(|line, _| line.pid.0 == head.pid);
+                let body = self.processes.exit(head.pid, status)?;
+                events.push(Event { t: HostTime(head.time), body });
+            }
+            Record::Call(record, data) => self.call(&record, data)?,
+            _ => {}
+        }
+        self.out.extend(events.into_iter().map(Reply::Event));
+        Some(())
+    }
+
+    fn call(&mut self, record: &CallRecord, data: &[u8]) -> Option<()> {
+        let Entered { ends, thread, number, .. } = record.entered;
+        let key = SpinKey { inode: ends.inode, thread, number };
+        if let Some((first, mut shown)) = self.spins.remove(&key) {
+            self.out.extend(repeated(&first, &mut shown, record.spin, HostTime(record.head.time)));
+        }
+        if syscalls::socket_call(number)?.1 == Call::Close {
+            self.end_spins(|_, key| key.inode == ends.inode);
+        }
+        let line = self.details.returned(record, data)?;
+        if record.result == -i64::from(libc::EAGAIN) {
+            self.spins.insert(key, (line.clone(), record.spin));
+        }
+        self.out.push(Reply::Line(line.into()));
+        Some(())
+    }
+
+    fn end_spins(&mut self, over: impl Fn(&Line, &SpinKey) -> bool) {
+        for (key, (first, mut shown)) in self.spins.extract_if(|key, (line, _)| over(line, key)) {
+            self.out.extend(
+                self.kernel
+                    .spin(key)
+                    .and_then(|totals| repeated(&first, &mut shown, totals, now())),
+            );
+        }
+    }
+
+    fn end_period(&mut self) {
+        self.last_period = Instant::now();
+        let t = now();
+        let totals: Vec<_> =
+            self.spins.keys().filter_map(|key| Some((*key, self.kernel.spin(*key)?))).collect();
+        let mut entered = self.kernel.entered();
+        // What came before those readings must be shown before them.
+        self.drain();
+        for (key, totals) in totals {
+            self.out.extend(
+                self.spins
+                    .get_mut(&key)
+                    .and_then(|(first, shown)| repeated(first, shown, totals, t)),
+            );
+        }
+        entered.retain(|call| t.0.saturating_sub(call.time) >= PERIOD.as_nanos() as u64);
+        let shown = std::mem::replace(
+            &mut self.unfinished,
+            entered.iter().map(|call| (call.thread, call.time)).collect(),
+        );
+        let new = entered.iter().filter(|call| !shown.contains(&(call.thread, call.time)));
+        self.out.extend(
+            new.filter_map(|call| Some(Reply::Line(self.details.unfinished(call)?.into()))),
+        );
+        self.out.extend(
+            self.kernel.new_losses().into_iter().map(|body| Reply::Event(Event { t, body })),
+        );
+    }
+}
+
+/// A line for the part of `totals` that has not been shown.
+fn repeated(first: &Line, shown: &mut Spin, totals: Spin, t: HostTime) -> Option<Reply> {
+    let times = totals.count.checked_sub(shown.count).filter(|times| *times > 0)?;
+    let nanoseconds =
+        Some(totals.nanoseconds.saturating_sub(std::mem::replace(shown, totals).nanoseconds));
+    Some(Reply::Line(
+        Line { t, nanoseconds, outcome: Outcome::Spun { times }, ..first.clone() }.into(),
+    ))
+}

@@ -1,0 +1,270 @@
+//! Loads the eBPF object and speaks to its maps. Nothing is pinned: all goes with this process.
+
+use std::error::Error;
+use std::os::fd::{AsFd, AsRawFd};
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::maps::{HashMap, Map, MapData, PerCpuArray, Queue, RingBuf};
+use aya::programs::{BtfTracePoint, ProgramType};
+use aya::sys::{BpfHelper, is_helper_supported};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness};
+use aya_log::EbpfLogger;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use ranksnoop_ebpf::{Entered, ExitRecord, Flow, Loss, Spin, SpinKey, UNTIL_EXEC};
+use zerocopy::{IntoBytes, transmute};
+
+use super::proc::Handle;
+use super::protocol::{Hooks, Setup};
+use super::{layout, namespaces, preflight};
+use ranksnoop_capture::{Body, LaunchId, LossStage, Netns};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../tracer-ebpf/ranksnoop.bpf.o");
+/// Starts the name of a program that stands in when the kernel skips the one it is named after.
+const SPARE: &str = "spare_";
+/// Starts the name of a program that only `trace` uses.
+const TRACE: &str = "trace_";
+/// Threads inside a call, and spins, that `trace` can keep track of.
+const TRACED_AT_ONCE: u32 = 32_768;
+const POLL_MILLISECONDS: u8 = 20;
+const FIRST_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
+
+pub struct Kernel {
+    programs: Ebpf,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    records: RingBuf<MapData>,
+    late_exits: Queue<MapData, [u8; size_of::<ExitRecord>()]>,
+    losses: PerCpuArray<MapData, u64>,
+    job: HashMap<MapData, u32, u32>,
+    namespaces: HashMap<MapData, u32, u8>,
+    flows: HashMap<MapData, u64, [u8; size_of::<Flow>()]>,
+    introduced: HashMap<MapData, u32, u64>,
+    entered: HashMap<MapData, u32, [u8; size_of::<Entered>()]>,
+    spins: HashMap<MapData, [u8; size_of::<SpinKey>()], [u8; size_of::<Spin>()]>,
+    /// The totals that have been reported.
+    lost: [u64; 4],
+}
+
+impl Kernel {
+    pub fn load(setup: Setup, user: u32) -> Result<Self> {
+        preflight::btf()?;
+        let kernel = Self::attach(setup, user).map_err(|error| anyhow!(explain(&error)));
+        // Parsing the kernel's types takes several times the memory that recording does.
+        // SAFETY: the call only gives free memory back.
+        unsafe { libc::malloc_trim(0) };
+        kernel
+    }
+
+    fn attach(Setup { hooks, ring_bytes, .. }: Setup, user: u32) -> Result<Self> {
+        // Before 5.11 maps count against this limit. Later kernels do not need the call.
+        let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        let types = fs::read(preflight::BTF)?;
+        let pid_namespace = namespaces::inode("self", "pid")?;
+        let nested = if pid_namespace == FIRST_PID_NAMESPACE { 0 } else { pid_namespace };
+        let config = layout::config(&types, nested, user, hooks)
+            .context("the kernel's BTF is not as expected")?;
+        let log_level = log::max_level() as u8;
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).override_global("CONFIG", config.as_bytes(), true).override_global(
+            aya_log::LEVEL,
+            &log_level,
+            true,
+        );
+        if let Some(bytes) = ring_bytes {
+            loader.map_max_entries("RECORDS", bytes.min(256 << 20));
+        }
+        if matches!(hooks, Hooks::Calls { .. }) {
+            loader
+                .map_max_entries("ENTERED", TRACED_AT_ONCE)
+                .map_max_entries("SPINS", TRACED_AT_ONCE);
+        }
+        let mut programs = loader.load(OBJECT)?;
+        let btf = Btf::parse(&types, Endianness::default())?;
+        let wanted = |name: &str| match hooks {
+            Hooks::Calls { .. } => name.starts_with(TRACE) || name.starts_with("sched_"),
+            _ => !name.starts_with(TRACE) && (hooks == Hooks::Full || name != "sys_exit"),
+        };
+        let mut in_order: Vec<_> =
+            programs.programs_mut().filter(|(name, _)| wanted(name)).collect();
+        in_order.sort_by_key(|(name, _)| name.starts_with(SPARE));
+        for (name, program) in in_order {
+            let program: &mut BtfTracePoint = program.try_into()?;
+            program
+                .load(name.trim_start_matches(SPARE).trim_start_matches(TRACE), &btf)
+                .and_then(|()| program.attach())
+                .context(name.to_owned())?;
+            log::debug!("attached to {name}");
+        }
+        let logger = EbpfLogger::init(&mut programs).ok();
+        let mut map = |name| -> Result<Map> { programs.take_map(name).context("no such map") };
+        Ok(Self {
+            records: map("RECORDS")?.try_into()?,
+            late_exits: map("LATE_EXITS")?.try_into()?,
+            losses: map("LOSSES")?.try_into()?,
+            job: map("JOB")?.try_into()?,
+            namespaces: map("NAMESPACES")?.try_into()?,
+            flows: map("FLOWS")?.try_into()?,
+            introduced: map("INTRODUCED")?.try_into()?,
+            entered: map("ENTERED")?.try_into()?,
+            spins: map("SPINS")?.try_into()?,
+            lost: [0; 4],
+            logger,
+            programs,
+        })
+    }
+
+    /// Returns when a record asks for attention, or shortly anyway.
+    pub fn wait(&mut self) {
+        self.logger.iter_mut().for_each(EbpfLogger::flush);
+        // An error is a signal, and means only that the wait is over.
+        let _ =
+            poll(&mut [PollFd::new(self.records.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS);
+    }
+
+    /// Moves the next record into `buffer`.
+    pub fn next_record(&mut self, buffer: &mut Vec<u8>) -> bool {
+        buffer.clear();
+        match self.records.next() {
+            Some(record) => buffer.extend_from_slice(&record),
+            None => buffer.extend(self.late_exits.pop(0).into_iter().flatten()),
+        }
+        !buffer.is_empty()
+    }
+
+    /// Makes the process, and all that it starts from now on, part of the job.
+    pub fn follow(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        let pid = process.pid.0;
+        ensure!(process.has_running_thread(), "it has ended");
+        self.job.insert(pid, launch.0, 0)?;
+        // If it has just exited, nothing else would keep the next holder of its pid out of the job.
+        if !process.has_running_thread() {
+            let _ = self.job.remove(&pid);
+            bail!("it has ended");
+        }
+        Ok(())
+    }
+
+    /// As [`Self::follow`], but the process itself is left out.
+    pub fn follow_children(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        self.follow(process, LaunchId(launch.0 | UNTIL_EXEC))
+    }
+
+    /// As [`Self::follow`], for a process that is known from /proc, so that its exit is reported.
+    pub fn adopt(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        self.introduced.insert(process.pid.0, 1, 0)?;
+        self.follow(process, launch).inspect_err(|_| _ = self.introduced.remove(&process.pid.0))
+    }
+
+    pub fn launch_of(&self, pid: u32) -> Option<LaunchId> {
+        self.job.get(&pid, 0).ok().map(LaunchId)
+    }
+
+    /// The traced calls that have not returned.
+    pub fn entered(&self) -> Vec<Entered> {
+        self.entered.iter().flatten().map(|(_, value)| transmute!(value)).collect()
+    }
+
+    pub fn spin(&self, key: SpinKey) -> Option<Spin> {
+        self.spins.get(&transmute!(key), 0).ok().map(|value| transmute!(value))
+    }
+
+    pub fn watch(&mut self, netns: Netns) -> Result<()> {
+        Ok(self.namespaces.insert(netns.0, 1, 0)?)
+    }
+
+    /// Stops the reports of a socket that looked like a store connection and is none.
+    pub fn unfollow(&mut self, sock: u64) {
+        const BPF_EXIST: u64 = 2;
+        if let Ok(value) = self.flows.get(&sock, 0) {
+            let flow: Flow = transmute!(value);
+            if flow.followed != 0 {
+                let value: [u8; size_of::<Flow>()] = transmute!(Flow { followed: 0, ..flow });
+                // It fails only if the socket has just gone.
+                let _ = self.flows.insert(sock, value, BPF_EXIST);
+            }
+        }
+    }
+
+    /// What has been lost since the last call.
+    pub fn new_losses(&mut self) -> Vec<Body> {
+        let totals = self.losses().into_iter().zip(&mut self.lost);
+        let new = totals.map(|((stage, total), known)| {
+            (stage, total.saturating_sub(std::mem::replace(known, total)))
+        });
+        new.filter(|(_, count)| *count > 0)
+            .map(|(stage, count)| Body::Lost { stage, count })
+            .collect()
+    }
+
+    fn losses(&self) -> [(LossStage, u64); 4] {
+        let total =
+            |loss: Loss| self.losses.get(&(loss as u32), 0).map_or(0, |cpus| cpus.iter().sum());
+        [
+            (LossStage::RingBuffer, total(Loss::RingFull)),
+            (LossStage::FullMap, total(Loss::MapFull)),
+            (LossStage::UnreadableBuffer, total(Loss::UnreadableBuffer)),
+            (LossStage::SkippedProgram, self.skipped()),
+        ]
+    }
+
+    /// Runs that the kernel skipped because the program had interrupted itself, and that no spare made up for.
+    fn skipped(&self) -> u64 {
+        let misses = |program: &aya::programs::Program| {
+            let descriptor = program.fd().ok()?.as_fd().as_raw_fd();
+            let info = fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).ok()?;
+            let line = info.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?;
+            line.trim().parse::<u64>().ok()
+        };
+        let covered = |name: &str| {
+            name.starts_with(SPARE) || self.programs.program(&format!("{SPARE}{name}")).is_some()
+        };
+        let missed = self.programs.programs().filter(|(name, _)| !covered(name)).filter_map(
+            |(name, program)| Some((name, misses(program).filter(|count| *count > 0)?)),
+        );
+        missed
+            .inspect(|(name, count)| log::debug!("{name} has been skipped {count} times"))
+            .map(|(_, count)| count)
+            .sum()
+    }
+}
+
+/// Lockdown takes away the helper that reads kernel memory. A container cannot see its setting.
+fn is_locked_down() -> bool {
+    let has = |helper| is_helper_supported(ProgramType::RawTracePoint, helper).ok();
+    let setting = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    setting.contains("[confidentiality]")
+        || has(BpfHelper::BPF_FUNC_probe_read_user) == Some(true)
+            && has(BpfHelper::BPF_FUNC_probe_read_kernel) == Some(false)
+}
+
+/// One message for a failed load, with its remedy. The verifier's log is left to `-v`.
+fn explain(error: &anyhow::Error) -> String {
+    log::debug!("{error:#}");
+    if is_locked_down() {
+        return "this kernel is locked down (lockdown=confidentiality), which forbids eBPF programs to \
+                read kernel memory. Boot with lockdown=integrity, which allows tracing, or use \
+                `ranksnoop attach`, which still gives a verdict from snapshots"
+            .into();
+    }
+    let os_error =
+        |cause: &(dyn Error + 'static)| cause.downcast_ref::<io::Error>()?.raw_os_error();
+    let reason = match error.chain().find_map(os_error) {
+        Some(libc::EPERM | libc::ENOSYS) => {
+            return preflight::old_kernel().unwrap_or(
+                "the kernel refused to load eBPF programs although the recorder is root. In a \
+                 container, start it with --privileged or run ranksnoop on the host. On a host, look \
+                 for kernel lockdown (/sys/kernel/security/lockdown) or a seccomp, SELinux or \
+                 AppArmor policy that denies bpf()"
+                    .into(),
+            );
+        }
+        _ => format!("{error}: {}", error.root_cause()),
+    };
+    preflight::old_kernel().unwrap_or(format!(
+        "Linux {} did not accept ranksnoop's eBPF programs ({}). That is a bug in ranksnoop: \
+         please report it with the output of `ranksnoop -v doctor`",
+        preflight::kernel_release(),
+        reason.lines().next().unwrap_or_default()
+    ))
+}

@@ -1,0 +1,54 @@
+//! The live kernel and host, turned into events. This is the only part that needs privilege.
+//!
+//! It runs in a process of its own, the *recorder*, which `session` starts and listens to.
+
+pub mod calls;
+pub mod capabilities;
+mod client;
+mod command_line;
+mod debug_log;
+pub mod firewall;
+mod holders;
+pub mod host;
+mod job_files;
+mod kernel;
+mod layout;
+mod libraries;
+pub mod link;
+mod links;
+mod lookups;
+pub mod namespaces;
+mod netlink;
+mod parse;
+pub mod preflight;
+pub mod proc;
+mod processes;
+mod programs;
+pub mod protocol;
+mod recorder;
+mod scope;
+pub mod selection;
+pub mod server;
+mod settings;
+mod snapshot;
+mod sockets;
+pub mod syscalls;
+mod tcp_info;
+mod threads;
+mod traffic;
+mod watched;
+
+use std::time::Duration;
+
+use nix::time::ClockId;
+
+use ranksnoop_capture::HostTime;
+
+fn read_clock(clock: ClockId) -> u64 {
+    clock.now().map_or(0, |time| Duration::from(time).as_nanos() as u64)
+}
+
+/// The clock of every event.
+pub fn now() -> HostTime {
+    HostTime(read_clock(ClockId::CLOCK_MONOTONIC))
+}

@@ -1,0 +1,145 @@
+//! Which NCCL, and what else of note, a process has mapped. Package lists mislead about this.
+//!
+//! Libraries often lie on a network file system, so a thread of its own does the reading.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use object::{Object, ObjectSection, ReadCache};
+
+use super::job_files::Root;
+use super::proc::Handle;
+use ranksnoop_capture::{Libraries, NcclLibrary, ProcessId};
+
+const BANNER: &[u8] = b"NCCL version ";
+const LONGEST_VERSION: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Each holds a descriptor, and they pile up while a library's folder hangs.
+const MOST_PENDING: usize = 256;
+
+/// Libraries are loaded on demand, so a process is looked at once on each of these.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Occasion {
+    Attached,
+    FirstSocket,
+    NcclListener,
+    BulkTraffic,
+}
+
+pub struct Inspector {
+    requests: Sender<(ProcessId, Handle)>,
+    results: Receiver<(ProcessId, Option<Libraries>)>,
+    asked: HashSet<(ProcessId, Occasion)>,
+    pending: usize,
+}
+
+impl Inspector {
+    pub fn start() -> Self {
+        let ((requests, inbox), (outbox, results)) = (mpsc::channel(), mpsc::channel());
+        std::thread::spawn(move || {
+            let mut versions = HashMap::new();
+            for (process, handle) in inbox {
+                drop(outbox.send((process, inspect(&handle, &mut versions))));
+            }
+        });
+        Self { requests, results, asked: HashSet::new(), pending: 0 }
+    }
+
+    pub fn ask(
+        &mut self,
+        process: ProcessId,
+        occasion: Occasion,
+        open: impl FnOnce() -> Option<Handle>,
+    ) {
+        if self.pending < MOST_PENDING
+            && self.asked.insert((process, occasion))
+            && open().is_some_and(|handle| self.requests.send((process, handle)).is_ok())
+        {
+            self.pending += 1;
+        }
+    }
+
+    pub fn forget(&mut self, process: ProcessId) {
+        self.asked.retain(|(asked, _)| *asked != process);
+    }
+
+    pub fn finished(&mut self, wait: bool) -> Vec<(ProcessId, Libraries)> {
+        let patience = if wait { PATIENCE } else { Duration::ZERO };
+        let results: Vec<_> =
+            (0..self.pending).map_while(|_| self.results.recv_timeout(patience).ok()).collect();
+        self.pending -= results.len();
+        results.into_iter().filter_map(|(process, found)| Some((process, found?))).collect()
+    }
+}
+
+pub fn mapped(process: &Handle) -> BTreeSet<String> {
+    let maps = process.text("maps").unwrap_or_default();
+    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
+}
+
+fn is_named(path: &str, start: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.starts_with(start))
+}
+
+pub fn is_nccl(path: &str) -> bool {
+    is_named(path, "libnccl.so")
+}
+
+pub fn is_torch(path: &str) -> bool {
+    is_named(path, "libtorch_cpu.so")
+}
+
+/// `versions` remembers files by device and inode. `None` if the process has gone.
+fn inspect(
+    process: &Handle,
+    versions: &mut HashMap<(u64, u64), Option<String>>,
+) -> Option<Libraries> {
+    let (root, paths) =
+        (Root::of(process).ok()?, Some(mapped(process)).filter(|paths| !paths.is_empty())?);
+    let mut library = |path: &String| {
+        let version = root.open(path).and_then(|file| {
+            let metadata = file.metadata().ok()?;
+            versions
+                .entry((metadata.dev(), metadata.ino()))
+                .or_insert_with(|| version_in(file))
+                .clone()
+        });
+        NcclLibrary { path: path.clone(), version }
+    };
+    let shared = paths.iter().find(|path| is_nccl(path)).map(&mut library);
+    // Some builds of PyTorch link NCCL statically.
+    let within_torch = || paths.iter().find(|path| is_named(path, "libtorch_cuda.so")).map(library);
+    Some(Libraries {
+        nccl: shared.or_else(|| within_torch().filter(|library| library.version.is_some())),
+        torch: paths.iter().any(|path| is_torch(path)),
+        verbs: paths.iter().any(|path| is_named(path, "libibverbs.so")),
+        verbs_device: root.list("/dev/infiniband").iter().any(|name| name.starts_with("uverbs")),
+    })
+}
+
+/// The number in the banner that every release keeps among its constants.
+fn version_in(file: File) -> Option<String> {
+    let cache = ReadCache::new(file);
+    let (start, length) =
+        object::File::parse(&cache).ok()?.section_by_name(".rodata")?.file_range()?;
+    let mut file = cache.into_inner();
+    file.seek(SeekFrom::Start(start)).ok()?;
+    let (mut section, mut window) = (file.take(length), Vec::new());
+    while (&mut section).take(1 << 20).read_to_end(&mut window).ok()? > 0 {
+        let number = |at: usize| {
+            let text = window.get(at + BANNER.len()..)?.get(..LONGEST_VERSION)?;
+            let number = text.split(|byte| !byte.is_ascii_digit() && *byte != b'.').next()?;
+            Some(String::from_utf8_lossy(number).into_owned())
+                .filter(|number| number.split('.').count() == 3)
+        };
+        if let Some(version) = memchr::memmem::find_iter(&window, BANNER).find_map(number) {
+            return Some(version);
+        }
+        window.drain(..window.len().saturating_sub(BANNER.len() + LONGEST_VERSION));
+    }
+    None
+}

@@ -1,0 +1,81 @@
+//! The kernel's records and numbers, as types.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ranksnoop_ebpf::{
+    CallRecord, DataRecord, ExitRecord, Head, Kind, LimitRecord, SocketRecord, TaskRecord,
+};
+use zerocopy::FromBytes;
+
+use ranksnoop_capture::{Direction, Signal, TcpState};
+
+pub enum Record<'a> {
+    Task(Box<TaskRecord>),
+    Exit(i32),
+    Signal(Signal),
+    NoDescriptor(LimitRecord),
+    Data(Direction, DataRecord, &'a [u8]),
+    Dns(DataRecord, &'a [u8]),
+    Call(CallRecord, &'a [u8]),
+    Socket(Kind, SocketRecord),
+}
+
+pub fn record(bytes: &[u8]) -> Option<(Head, Record<'_>)> {
+    fn fixed<T: FromBytes>(bytes: &[u8]) -> Option<T> {
+        Some(T::read_from_prefix(bytes).ok()?.0)
+    }
+    fn with_bytes<T: FromBytes>(bytes: &[u8], length: fn(&T) -> u64) -> Option<(T, &[u8])> {
+        let (record, rest) = T::read_from_prefix(bytes).ok()?;
+        let used = &rest[..rest.len().min(length(&record) as usize)];
+        Some((record, used))
+    }
+    let head: Head = fixed(bytes)?;
+    let record = match zerocopy::try_transmute!(head.kind).ok()? {
+        Kind::Task => Record::Task(Box::new(fixed(bytes)?)),
+        Kind::Exit => Record::Exit(fixed::<ExitRecord>(bytes)?.status as i32),
+        Kind::Signal => Record::Signal(Signal(fixed::<ExitRecord>(bytes)?.status as u8)),
+        Kind::NoDescriptor => Record::NoDescriptor(fixed(bytes)?),
+        kind @ (Kind::Sent | Kind::Received | Kind::Query | Kind::Answer) => {
+            let (record, data) = with_bytes(bytes, |record: &DataRecord| record.length)?;
+            match kind {
+                Kind::Sent => Record::Data(Direction::Sent, record, data),
+                Kind::Received => Record::Data(Direction::Received, record, data),
+                _ => Record::Dns(record, data),
+            }
+        }
+        Kind::Call => {
+            let (record, data) = with_bytes(bytes, |record: &CallRecord| record.captured)?;
+            Record::Call(record, data)
+        }
+        kind => Record::Socket(kind, fixed(bytes)?),
+    };
+    Some((head, record))
+}
+
+/// From the fields of a record.
+pub fn address(family: u16, ip: [u8; 16], port: [u8; 2]) -> SocketAddr {
+    let [a, b, c, d, ..] = ip;
+    let ip = if i32::from(family) == libc::AF_INET {
+        IpAddr::from([a, b, c, d])
+    } else {
+        IpAddr::from(ip).to_canonical()
+    };
+    SocketAddr::new(ip, u16::from_be_bytes(port))
+}
+
+/// The numbers are part of the kernel's interface.
+pub fn tcp_state(number: u8) -> TcpState {
+    match number {
+        1 => TcpState::Established,
+        2 => TcpState::SynSent,
+        3 | 12 => TcpState::SynReceived,
+        4 => TcpState::FinWait1,
+        5 => TcpState::FinWait2,
+        6 => TcpState::TimeWait,
+        8 => TcpState::CloseWait,
+        9 => TcpState::LastAck,
+        10 => TcpState::Listen,
+        11 => TcpState::Closing,
+        _ => TcpState::Closed,
+    }
+}

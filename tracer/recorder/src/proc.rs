@@ -1,0 +1,94 @@
+//! What /proc says of a process, which may end at any moment and leave its pid to another.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use procfs::FromRead;
+use procfs::process::{Process, Stat, StatFlags, Status};
+
+use ranksnoop_capture::{Netns, Pid};
+
+/// One process, by its open folder in /proc. Once it has gone nothing can be read through this,
+/// whoever has its pid by then.
+#[derive(Clone)]
+pub struct Handle {
+    pub pid: Pid,
+    folder: Arc<File>,
+}
+
+impl Handle {
+    /// Whoever has the pid now.
+    pub fn open(pid: Pid) -> Option<Self> {
+        Some(Self { pid, folder: File::open(format!("/proc/{pid}")).ok()?.into() })
+    }
+
+    /// The process that started at this clock tick since boot.
+    pub fn started_at(pid: Pid, tick: u64) -> Option<Self> {
+        Self::open(pid).filter(|found| found.stat().is_some_and(|stat| stat.starttime == tick))
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        path_of(&self.folder).join(file)
+    }
+
+    /// One of its files, or nothing once it has gone.
+    pub fn text(&self, file: &str) -> Option<String> {
+        Some(String::from_utf8_lossy(&fs::read(self.path(file)).ok()?).into_owned())
+    }
+
+    pub fn link(&self, file: &str) -> Option<String> {
+        Some(fs::read_link(self.path(file)).ok()?.to_string_lossy().into())
+    }
+
+    pub fn stat(&self) -> Option<Stat> {
+        Stat::from_read(self.text("stat")?.as_bytes()).ok()
+    }
+
+    pub fn status(&self) -> Option<Status> {
+        Status::from_read(self.text("status")?.as_bytes()).ok()
+    }
+
+    pub fn netns(&self) -> io::Result<Netns> {
+        Ok(Netns(fs::metadata(self.path("ns/net"))?.ino() as u32))
+    }
+
+    pub fn threads(&self) -> impl Iterator<Item = Stat> {
+        let tasks = fs::read_dir(self.path("task")).into_iter().flatten().flatten();
+        tasks.filter_map(|task| {
+            let stat = self.text(&format!("task/{}/stat", task.file_name().display()))?;
+            Stat::from_read(stat.as_bytes()).ok()
+        })
+    }
+
+    /// If so, the kernel has yet to report its exit.
+    pub fn has_running_thread(&self) -> bool {
+        self.threads().any(|thread| thread.flags & StatFlags::PF_EXITING.bits() == 0)
+    }
+}
+
+/// A path that leads to an open file, whatever has become of its name.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// A variable in the text of `environ`.
+pub fn variable<'a>(environ: &'a str, name: &str) -> Option<&'a str> {
+    environ.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+}
+
+pub fn stat(pid: Pid) -> Option<Stat> {
+    Handle::open(pid)?.stat()
+}
+
+pub fn all() -> impl Iterator<Item = Process> {
+    procfs::process::all_processes().into_iter().flatten().flatten()
+}
+
+/// A process whose main thread has ended reads as a zombie while its other threads run.
+pub fn is_alive(stat: &Stat) -> bool {
+    stat.state != 'Z' || stat.num_threads > 1
+}

@@ -1,0 +1,120 @@
+//! What the recorder is asked, and what it answers.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::calls::Line;
+use ranksnoop_capture::{Event, Header, LaunchId, Netns, Pid};
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Load the programs. Answered by `Ready`, or by `Refused`, after which it may be asked again.
+    Start(Setup),
+    /// Record what this process starts from now on. Answered by `Launched`.
+    Launch { pid: Pid, program: String },
+    /// Record these processes, and those that join them later. Answered by `Attached`.
+    Attach(Selection),
+    /// Send all that has happened so far. Answered by `Synced`.
+    Sync,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Setup {
+    pub verbose: bool,
+    pub hooks: Hooks,
+    /// The size of the kernel's ring buffer, if not the usual.
+    pub ring_bytes: Option<u32>,
+}
+
+impl Setup {
+    pub fn new(hooks: Hooks, verbose: bool) -> Self {
+        let ring_bytes =
+            std::env::var("RANKSNOOP_RING_BYTES").ok().and_then(|size| size.parse().ok());
+        Self { verbose, hooks, ring_bytes }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Hooks {
+    /// No eBPF, so it needs no privilege.
+    None,
+    /// No system calls.
+    Light,
+    Full,
+    /// For `trace`: each call with up to this many of its bytes, and no capture.
+    Calls {
+        follow_forks: bool,
+        bytes: usize,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Selection {
+    /// With its descendants.
+    Pid(Pid),
+    /// Everything in this folder of the cgroup file system.
+    Cgroup(PathBuf),
+    /// This and the rest take the training processes only.
+    Netns(Netns),
+    SlurmJob(String),
+    All,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Ready {
+        header: Header,
+        host: String,
+    },
+    Refused(String),
+    Launched(Result<LaunchId, String>),
+    /// How many processes there are so far.
+    Attached(Result<usize, String>),
+    Synced,
+    /// For `-v`.
+    Log(String),
+    /// For the user: part of what was asked for could not be done.
+    Warning(String),
+    Event(#[serde(with = "unflattened")] Event),
+    Line(Box<Line>),
+}
+
+impl Reply {
+    pub fn launched(result: anyhow::Result<LaunchId>) -> Self {
+        Self::Launched(result.map_err(|error| format!("{error:#}")))
+    }
+
+    pub fn attached(result: anyhow::Result<usize>) -> Self {
+        Self::Attached(result.map_err(|error| format!("{error:#}")))
+    }
+}
+
+/// Reading an event in a capture's flat form buffers its fields four times over. A socket's
+/// events, which are nearly all, travel as a tuple instead.
+mod unflattened {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use ranksnoop_capture::{Body, Change, Event, HostTime, SocketId};
+
+    #[derive(Serialize, Deserialize)]
+    enum Form<C, E> {
+        Socket(HostTime, SocketId, C),
+        Other(E),
+    }
+
+    pub fn serialize<S: Serializer>(event: &Event, serializer: S) -> Result<S::Ok, S::Error> {
+        match &event.body {
+            Body::Socket { socket, change } => Form::Socket(event.t, *socket, change),
+            _ => Form::Other(event),
+        }
+        .serialize(serializer)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Event, D::Error> {
+        Ok(match Form::<Change, Event>::deserialize(deserializer)? {
+            Form::Socket(t, socket, change) => Event { t, body: Body::Socket { socket, change } },
+            Form::Other(event) => event,
+        })
+    }
+}

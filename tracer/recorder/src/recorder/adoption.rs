@@ -1,0 +1,132 @@
+//! Takes processes that are already running into the job.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use procfs::process::Stat;
+
+use super::Recorder;
+use crate::libraries::Occasion;
+use crate::proc::Handle;
+use crate::protocol::Selection;
+use crate::selection::Selector;
+use crate::{now, proc, threads};
+use ranksnoop_capture::{Body, Event, LaunchId, Pid, ProcessId};
+
+const ENDED: &str = "it ended during the snapshot";
+
+struct Adopted {
+    launch: LaunchId,
+    /// Its parent is not in the job, so its end is the launch's.
+    leads: bool,
+    started: u64,
+}
+
+#[derive(Default)]
+pub struct Adoption {
+    selector: Option<Selector>,
+    by_pid: HashMap<u32, Adopted>,
+}
+
+impl Adoption {
+    /// The end of a launch, if this exit is that.
+    pub fn exit(&mut self, pid: u32, exit: &Body) -> Option<Body> {
+        let (Adopted { launch, .. }, Body::Exit { status, .. }) =
+            (self.by_pid.remove(&pid).filter(|adopted| adopted.leads)?, exit)
+        else {
+            return None;
+        };
+        Some(Body::LaunchEnd { launch, status: Some(*status) })
+    }
+
+    /// The same for exits that no hook has reported.
+    fn vanished(&mut self) -> Vec<Body> {
+        let lives = |pid: u32, started| {
+            proc::stat(Pid(pid))
+                .is_some_and(|stat| stat.starttime == started && proc::is_alive(&stat))
+        };
+        let gone = self.by_pid.extract_if(|pid, adopted| !lives(*pid, adopted.started));
+        gone.filter(|(_, adopted)| adopted.leads)
+            .map(|(_, adopted)| Body::LaunchEnd { launch: adopted.launch, status: None })
+            .collect()
+    }
+}
+
+impl Recorder {
+    /// Returns how many processes there are to begin with.
+    pub(super) fn attach(&mut self, selection: Selection) -> Result<usize> {
+        self.adoption.selector = Some(Selector::new(selection, self.client)?);
+        let count = self.adopt();
+        self.tick(true, true);
+        Ok(count)
+    }
+
+    fn launch_of(&self, pid: u32) -> Option<LaunchId> {
+        let adopted = self.adoption.by_pid.get(&pid).map(|adopted| adopted.launch);
+        adopted.or_else(|| self.kernel.as_ref()?.launch_of(pid))
+    }
+
+    pub(super) fn adopt(&mut self) -> usize {
+        let Some(mut selector) = self.adoption.selector.take() else { return 0 };
+        if self.kernel.is_none() {
+            self.out
+                .extend(self.adoption.vanished().into_iter().map(|body| Event { t: now(), body }));
+        }
+        let newcomers = selector.newcomers(|pid| self.launch_of(pid).is_some());
+        self.adoption.selector = Some(selector);
+        let mut adopted = Vec::new();
+        for stat in &newcomers {
+            match self.adopt_one(stat) {
+                Ok(process) => adopted.push(process),
+                // One that comes and goes later on was never part of what the user asked about.
+                Err(_) if self.ticks > 0 => {}
+                Err(error) => self
+                    .warnings
+                    .push(format!("{} (pid {}) is left out: {error:#}", stat.comm, stat.pid)),
+            }
+        }
+        if !adopted.is_empty() {
+            self.survey();
+            self.scope.review(now(), &mut self.out);
+            self.last_activity = std::time::Instant::now();
+        }
+        for process in &adopted {
+            let Some(handle) = self.processes.open(*process) else { continue };
+            self.inspect(*process, Occasion::Attached);
+            let threads =
+                threads::folded(threads::of(&handle), |inode| self.sockets.with_inode(inode));
+            self.out.push(Event { t: now(), body: Body::Threads { process: *process, threads } });
+        }
+        adopted.len()
+    }
+
+    fn adopt_one(&mut self, stat: &Stat) -> Result<ProcessId> {
+        let pid = Pid(stat.pid as u32);
+        let handle = Handle::started_at(pid, stat.starttime).context(ENDED)?;
+        let netns = match self.watch(&handle) {
+            Err(_) if handle.netns().is_err() => anyhow::bail!(ENDED),
+            netns => netns?,
+        };
+        // It may have run a setuid program since it was selected.
+        self.client.check(&handle)?;
+        let inherited = self.launch_of(stat.ppid as u32);
+        let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
+        self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
+        let mut events = Vec::new();
+        let process = self.processes.adopt(&handle, launch, &mut events);
+        if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
+            let file = facts.executable.as_deref().and_then(|path| path.rsplit('/').next());
+            self.new_launch(
+                facts.script.as_deref().or(file).unwrap_or(&facts.name).into(),
+                netns,
+                true,
+            );
+        }
+        self.adoption
+            .by_pid
+            .insert(pid.0, Adopted { launch, leads: inherited.is_none(), started: stat.starttime });
+        events.into_iter().for_each(|event| self.admit(event));
+        self.scope.release_process(process, &mut self.out);
+        Ok(process)
+    }
+}

@@ -1,0 +1,366 @@
+//! Decides what reaches the capture.
+//!
+//! The job's sockets do at once. Everybody else's wait in a bounded history, and are released
+//! only when they touch the job. A process is released with its first socket.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use foldhash::HashMap;
+
+use ranksnoop_capture::{
+    Body, Change, Event, HostTime, Lookup, Netns, ProcessFacts, ProcessId, SocketId, TcpState,
+    hands_off,
+};
+
+const SECOND: u64 = 1_000_000_000;
+/// Longer than TIME_WAIT, so that the owner of such an entry is still known.
+const MEMORY: u64 = 90 * SECOND;
+/// How long before a relay dialled the job it may have accepted the other half.
+const RELAY_DELAY: u64 = 10 * SECOND;
+const MOST_HELD_SOCKETS: usize = 8192;
+const MOST_HELD_EVENTS: usize = 32;
+
+/// Something that makes an outsider's socket relevant.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Interest {
+    /// The job bound this port, or tried to: any socket on it.
+    Port(Netns, u16),
+    /// The job dialled this port, or was told to: a listener on it.
+    Listener(Netns, u16),
+    /// The job dialled this address: a dial of it by a [`Interest::Peer`].
+    Target(Netns, SocketAddr),
+    /// The other end of a released connection.
+    Handshake(u32, u32),
+    /// The same, by its local and remote address, for one that is older than the recording.
+    Mirror(SocketAddr, SocketAddr),
+    /// This outsider, or a child of it, accepted one of the job's connections.
+    Peer(ProcessId),
+    /// This outsider dialled the job: what it accepted just before.
+    Caller(ProcessId),
+}
+
+struct Hold {
+    sockets: u32,
+    since: HostTime,
+    last: HostTime,
+}
+
+#[derive(Default)]
+struct Trail {
+    netns: Option<Netns>,
+    owner: Option<ProcessId>,
+    local_port: u16,
+    bound: bool,
+    listening: bool,
+    listener: Option<SocketId>,
+    dialled: Vec<SocketAddr>,
+    sequence: Option<(u32, u32)>,
+    found_between: Option<(SocketAddr, SocketAddr)>,
+    established: Option<HostTime>,
+    gone: Option<HostTime>,
+    released: bool,
+    held: Vec<Event>,
+    holds: Vec<Interest>,
+}
+
+#[derive(Default)]
+struct Member {
+    in_job: bool,
+    parent: Option<ProcessId>,
+    exited: Option<HostTime>,
+    released: bool,
+    held: Vec<Event>,
+}
+
+#[derive(Default)]
+pub struct Scope {
+    held: BTreeMap<SocketId, Box<Trail>>,
+    released: HashMap<SocketId, Box<Trail>>,
+    members: HashMap<ProcessId, Member>,
+    interests: HashMap<Interest, Hold>,
+    changed: bool,
+}
+
+impl Scope {
+    pub fn admit(&mut self, event: Event, out: &mut Vec<Event>) {
+        match &event.body {
+            Body::Process(facts) => {
+                let (process, at_once) = (facts.process, matters_without_sockets(facts));
+                let member = self.members.entry(process).or_default();
+                (member.in_job, member.parent) = (facts.launch.is_some(), facts.parent);
+                member.held = vec![event];
+                self.changed |= member.in_job;
+                if member.released || at_once {
+                    self.release_process(process, out);
+                }
+            }
+            Body::Exit { process, .. } => {
+                let Some(member) = self.members.get_mut(process) else { return };
+                member.exited = Some(event.t);
+                if member.released { out } else { &mut member.held }.push(event);
+            }
+            Body::Signal { process, .. } => {
+                let Some(member) = self.members.get_mut(process) else { return };
+                if member.released {
+                    out.push(event);
+                } else if member.held.len() < MOST_HELD_EVENTS {
+                    member.held.push(event);
+                }
+            }
+            Body::Socket { socket, .. } => self.admit_socket(*socket, event, out),
+            Body::NoDescriptor { process, .. } | Body::Lookup(Lookup { process, .. }) => {
+                self.release_process(*process, out);
+                out.push(event);
+            }
+            _ => out.push(event),
+        }
+    }
+
+    fn admit_socket(&mut self, socket: SocketId, event: Event, out: &mut Vec<Event>) {
+        let Body::Socket { change, .. } = &event.body else { return };
+        // Most events are these, and they make nothing else relevant.
+        if matches!(change, Change::State { .. }) && self.job_owner(socket).is_some() {
+            return out.push(event);
+        }
+        let known = self.released.remove(&socket).or_else(|| self.held.remove(&socket));
+        let opens = matches!(change, Change::Open { .. });
+        let Some(mut trail) = known.or_else(|| opens.then(Box::default)) else { return };
+        trail.note(event.t, change);
+        self.changed |= !matches!(change, Change::Sample { .. } | Change::Queue { .. });
+        let (t, by_job) = (event.t, self.in_job(change.process()));
+        if trail.held.len() < MOST_HELD_EVENTS || trail.gone.is_some() {
+            trail.held.push(event);
+        }
+        if trail.released || by_job {
+            self.release(socket, trail, t, out);
+        } else {
+            self.held.insert(socket, trail);
+        }
+    }
+
+    /// The namespace of a live socket that is in the capture.
+    pub fn released_in(&self, socket: SocketId) -> Option<Netns> {
+        self.released.get(&socket)?.netns
+    }
+
+    /// The owner of a live socket, if that is a process of the job.
+    pub fn job_owner(&self, socket: SocketId) -> Option<ProcessId> {
+        let trail = self.released.get(&socket)?;
+        trail.owner.filter(|_| self.in_job(trail.owner))
+    }
+
+    pub fn has_live_sockets(&self) -> bool {
+        !self.released.is_empty()
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.held.len() > 2 * MOST_HELD_SOCKETS
+    }
+
+    /// Releases the held sockets that now touch the job, and forgets the old.
+    /// Returns whether an outsider was among the released.
+    pub fn review(&mut self, now: HostTime, out: &mut Vec<Event>) -> bool {
+        let mut outsider = false;
+        while std::mem::take(&mut self.changed) {
+            let touching = self.held.iter().filter(|(_, trail)| self.touches(trail));
+            for socket in touching.map(|(socket, _)| *socket).collect::<Vec<_>>() {
+                let Some(trail) = self.held.remove(&socket) else { continue };
+                outsider |= trail.owner.is_some();
+                self.release(socket, trail, now, out);
+                self.changed = true;
+            }
+        }
+        let recent = |time: HostTime| now.0.saturating_sub(time.0) < MEMORY;
+        let mut excess = self.held.len().saturating_sub(MOST_HELD_SOCKETS);
+        // Closed sockets go first: an open one may yet turn out to hold a port.
+        for closed_only in [true, false] {
+            self.held.retain(|_, trail| {
+                let evicted =
+                    excess > 0 && !trail.listening && (trail.gone.is_some() || !closed_only);
+                excess -= usize::from(evicted);
+                !evicted && trail.gone.is_none_or(recent)
+            });
+        }
+        self.members.retain(|_, member| member.exited.is_none_or(recent));
+        self.interests.retain(|_, hold| hold.sockets > 0 || recent(hold.last));
+        outsider
+    }
+
+    pub fn in_job(&self, process: Option<ProcessId>) -> bool {
+        process.and_then(|process| self.members.get(&process)).is_some_and(|member| member.in_job)
+    }
+
+    /// The process and its parent, since a relay may fork for each connection.
+    fn family(&self, process: Option<ProcessId>) -> impl Iterator<Item = ProcessId> + use<> {
+        let parent = process.and_then(|process| self.members.get(&process)?.parent);
+        process.into_iter().chain(parent)
+    }
+
+    fn touches(&self, trail: &Trail) -> bool {
+        let Some(netns) = trail.netns else { return false };
+        let wanted = |interest| self.interests.contains_key(&interest);
+        let accepted_before_calling = |process| {
+            let (hold, at) = (self.interests.get(&Interest::Caller(process))?, trail.established?);
+            Some(
+                trail.dialled.is_empty()
+                    && (hold.since.0.saturating_sub(RELAY_DELAY)..=hold.last.0).contains(&at.0),
+            )
+        };
+        self.in_job(trail.owner)
+            || trail
+                .found_between
+                .is_some_and(|(local, remote)| wanted(Interest::Mirror(local, remote)))
+            || wanted(Interest::Port(netns, trail.local_port))
+            || (trail.listening && wanted(Interest::Listener(netns, trail.local_port)))
+            || trail
+                .sequence
+                .is_some_and(|(send, receive)| wanted(Interest::Handshake(receive, send)))
+            || (trail.dialled.iter().any(|target| wanted(Interest::Target(netns, *target)))
+                && self.family(trail.owner).any(|process| wanted(Interest::Peer(process))))
+            || self
+                .family(trail.owner)
+                .any(|process| accepted_before_calling(process) == Some(true))
+    }
+
+    /// What a released socket makes relevant.
+    fn interests_of(&self, trail: &Trail) -> Vec<Interest> {
+        let Some(netns) = trail.netns else { return Vec::new() };
+        let mut interests = Vec::new();
+        if let Some((send, receive)) = trail.sequence {
+            interests.push(Interest::Handshake(send, receive));
+            let far_end = self.interests.contains_key(&Interest::Handshake(receive, send));
+            if far_end && !self.in_job(trail.owner) {
+                if trail.dialled.is_empty() {
+                    interests.push(Interest::Listener(netns, trail.local_port));
+                    interests.extend(self.family(trail.owner).map(Interest::Peer));
+                } else {
+                    interests.extend(trail.owner.map(Interest::Caller));
+                }
+            }
+        }
+        if self.in_job(trail.owner) {
+            if let Some((local, remote)) = trail.found_between {
+                interests.extend([
+                    Interest::Mirror(remote, local),
+                    Interest::Listener(netns, remote.port()),
+                ]);
+            }
+            if trail.bound && trail.local_port != 0 {
+                interests.push(Interest::Port(netns, trail.local_port));
+            }
+            for target in &trail.dialled {
+                interests.extend([
+                    Interest::Target(netns, *target),
+                    Interest::Listener(netns, target.port()),
+                ]);
+            }
+        }
+        interests
+    }
+
+    fn release(
+        &mut self,
+        socket: SocketId,
+        mut trail: Box<Trail>,
+        t: HostTime,
+        out: &mut Vec<Event>,
+    ) {
+        trail.released = true;
+        if let Some((listener, held)) = trail.listener.and_then(|id| self.held.remove_entry(&id)) {
+            self.release(listener, held, t, out);
+        }
+        let mut interests = self.interests_of(&trail);
+        let netns = trail.netns;
+        for event in trail.held.drain(..) {
+            if let Body::Socket { change, .. } = &event.body {
+                change.process().into_iter().for_each(|process| self.release_process(process, out));
+                if let (Change::Message { message, .. }, Some(netns)) = (change, netns) {
+                    let ports = message.addresses().into_iter().map(|address| address.port());
+                    interests.extend(ports.map(|port| Interest::Listener(netns, port)));
+                }
+            }
+            out.push(event);
+        }
+        for interest in interests {
+            if !trail.holds.contains(&interest) {
+                let at = trail.established.unwrap_or(t);
+                let hold = self.interests.entry(interest).or_insert(Hold {
+                    sockets: 0,
+                    since: at,
+                    last: at,
+                });
+                (hold.sockets, hold.last) = (hold.sockets + 1, hold.last.max(at));
+                trail.holds.push(interest);
+            }
+        }
+        if trail.gone.is_none() {
+            self.released.insert(socket, trail);
+            return;
+        }
+        for interest in &trail.holds {
+            if let Some(hold) = self.interests.get_mut(interest) {
+                (hold.sockets, hold.last) = (hold.sockets - 1, t);
+            }
+        }
+        // A connection has only two ends, so with both gone there is no other to wait for.
+        if let Some((send, receive)) = trail.sequence {
+            let ends = [Interest::Handshake(send, receive), Interest::Handshake(receive, send)];
+            if ends.iter().all(|end| self.interests.get(end).is_some_and(|hold| hold.sockets == 0))
+            {
+                ends.iter().for_each(|end| _ = self.interests.remove(end));
+            }
+        }
+    }
+
+    /// Releases the process and, within the job, its ancestors.
+    pub fn release_process(&mut self, process: ProcessId, out: &mut Vec<Event>) {
+        let Some(member) = self.members.get_mut(&process) else { return };
+        out.append(&mut member.held);
+        let parent = member.parent;
+        if !std::mem::replace(&mut member.released, true) && self.in_job(parent) {
+            parent.into_iter().for_each(|parent| self.release_process(parent, out));
+        }
+    }
+}
+
+/// A rank that never opens a socket, or a program that takes the job out of sight.
+fn matters_without_sockets(facts: &ProcessFacts) -> bool {
+    facts.launch.is_some() && (facts.variable("RANK").is_some() || hands_off(&facts.name))
+}
+
+impl Trail {
+    fn note(&mut self, t: HostTime, change: &Change) {
+        self.owner = change.process().or(self.owner);
+        match *change {
+            Change::Open { netns, .. } => self.netns = Some(netns),
+            Change::Found { state, local, remote, .. } => {
+                self.found_between = remote.map(|remote| (local, remote));
+                (self.local_port, self.listening) = (local.port(), state == TcpState::Listen);
+                self.bound = self.listening;
+                self.gone = (state == TcpState::TimeWait).then_some(t);
+            }
+            Change::Bind { asked, local, .. } => {
+                (self.local_port, self.bound) = (asked.port().max(local.port()), true);
+            }
+            Change::Listen { local, .. } => {
+                (self.local_port, self.bound, self.listening) = (local.port(), true, true);
+            }
+            Change::Dial { remote, .. } => self.dialled = vec![remote],
+            Change::Connect { asked, local, .. } => {
+                self.local_port = self.local_port.max(local.port());
+                if !self.dialled.contains(&asked) {
+                    self.dialled.push(asked);
+                }
+            }
+            Change::Established { local, send_sequence, receive_sequence, .. } => {
+                self.local_port = local.port();
+                (self.sequence, self.established) =
+                    (Some((send_sequence, receive_sequence)), Some(t));
+            }
+            Change::Accept { listener, .. } => self.listener = listener,
+            Change::Gone { .. } => (self.gone, self.listening) = (Some(t), false),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The allow-list between a process's settings and the capture.
+
+use std::collections::BTreeMap;
+
+use super::job_files::Root;
+use ranksnoop_capture::FileSetting;
+
+const ALLOWED: &[&str] = &[
+    "GLOO_SOCKET_IFNAME",
+    "GROUP_RANK",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "NCCL_COMM_ID",
+    "NCCL_IB_DISABLE",
+    "NCCL_IB_HCA",
+    "NCCL_NET",
+    "NCCL_NSOCKS_PERTHREAD",
+    "NCCL_OOB_NET_ENABLE",
+    "NCCL_RAS_ADDR",
+    "NCCL_RAS_ENABLE",
+    "NCCL_SOCKET_FAMILY",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_SOCKET_NTHREADS",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMIX_NAMESPACE",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "RANK",
+    "SLURM_JOB_ID",
+    "SLURM_NTASKS",
+    "SLURM_PROCID",
+    "SLURM_STEP_ID",
+    "SLURM_STEP_NUM_TASKS",
+    "TORCHELASTIC_RESTART_COUNT",
+    "WORLD_SIZE",
+];
+/// In either case of letters. Only the proxy's host and port are kept.
+const PROXIES: [&str; 4] = ["all_proxy", "grpc_proxy", "http_proxy", "https_proxy"];
+pub const LONGEST_VALUE: usize = 256;
+
+fn allowed(assignment: &str) -> Option<(String, String)> {
+    let (name, value) = assignment.split_once('=')?;
+    let value = match PROXIES.iter().any(|proxy| proxy.eq_ignore_ascii_case(name)) {
+        true => without_credentials(value),
+        false => ALLOWED.contains(&name).then_some(value)?,
+    };
+    Some((name.into(), value.chars().take(LONGEST_VALUE).collect()))
+}
+
+/// The host and port of a URL.
+pub fn without_credentials(url: &str) -> &str {
+    let rest = url.rsplit_once('@').or(url.split_once("://")).map_or(url, |(_, rest)| rest);
+    rest.split(['/', '?', '#']).next().unwrap_or_default()
+}
+
+pub struct Settings {
+    pub environment: BTreeMap<String, String>,
+    pub nccl_conf: BTreeMap<String, FileSetting>,
+}
+
+/// From the contents of /proc/PID/environ, and the files that NCCL would read with it.
+pub fn from_environ(environ: &str, root: Option<&Root>) -> Settings {
+    let environment: BTreeMap<_, _> = environ.split('\0').filter_map(allowed).collect();
+    let variable = |name| super::proc::variable(environ, name);
+    // Older releases find the home folder in the user database, and newer ones in $HOME.
+    let homes = variable("HOME").map(str::to_owned).into_iter().chain(root.and_then(Root::home));
+    let users_files: Vec<_> = match variable("NCCL_CONF_FILE") {
+        Some(file) => vec![file.into()],
+        None => homes.map(|home| format!("{}/.nccl.conf", home.trim_end_matches('/'))).collect(),
+    };
+    let mut nccl_conf = BTreeMap::new();
+    for file in users_files.into_iter().chain(["/etc/nccl.conf".into()]) {
+        let text = root.and_then(|root| root.read(&file)).unwrap_or_default();
+        for (name, value) in text.lines().filter_map(allowed) {
+            if name.starts_with("NCCL_") && !environment.contains_key(&name) {
+                nccl_conf.entry(name).or_insert_with(|| FileSetting { value, file: file.clone() });
+            }
+        }
+    }
+    Settings { environment, nccl_conf }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_listed_variables_pass() {
+        let settings = from_environ("RANK=3\0NCCL_TOKEN=secret\0HF_TOKEN=secret\0", None);
+        assert_eq!(settings.environment, [("RANK".into(), "3".into())].into());
+    }
+
+    #[test]
+    fn a_proxy_loses_its_credentials() {
+        for url in
+            ["http://ada:se/c@ret@proxy:3128/", "proxy:3128", "http://proxy:3128/?key=secret"]
+        {
+            assert_eq!(allowed(&format!("HTTPS_PROXY={url}")).unwrap().1, "proxy:3128");
+        }
+    }
+}
