@@ -12,7 +12,8 @@ use ranksnoop_capture::{self as capture, Body, Event, Loaded};
 pub(crate) fn load(content: &[u8]) -> Option<Loaded> {
     let mut file = File::from(memfd_create("capture", MFdFlags::empty()).expect("a memory file"));
     file.write_all(content).expect("room for the input");
-    capture::load(&[format!("/proc/self/fd/{}", file.as_raw_fd()).into()]).ok()
+    capture::load(&[format!("/proc/self/fd/{}", file.as_raw_fd()).into()], capture::Extent::Digest)
+        .ok()
 }
 
 pub fn check(input: &[u8]) {

@@ -61,7 +61,9 @@ fn main() {
         return kind.perform(count);
     }
     if let Some(folder) = options.decode {
-        return std::mem::forget(ranksnoop_capture::load(&[folder]).unwrap());
+        return std::mem::forget(
+            ranksnoop_capture::load(&[folder], ranksnoop_capture::Extent::Digest).unwrap(),
+        );
     }
     let rows = if options.rows.is_empty() { Row::value_variants() } else { &options.rows };
     for row in rows {

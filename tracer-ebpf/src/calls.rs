@@ -108,6 +108,8 @@ fn set_up(returned: &Returned, launch: u32) -> Option<()> {
         if matches!(kind, Kind::Bind | Kind::Connect) {
             let length = u64::from(returned.argument::<2>() as u32).min(24);
             copy_from_user(&mut record.asked, argument, length);
+            let ids = aya_ebpf::helpers::bpf_get_current_pid_tgid();
+            record.argument = (ids >> 32 == ids & 0xffff_ffff).into();
         } else {
             record.argument = argument;
         }

@@ -98,7 +98,8 @@ pub struct SocketRecord {
     pub sock: u64,
     /// 0 before `accept` and after `close`.
     pub inode: u64,
-    /// The listener's inode, for a successful [`Kind::Accept`]; the backlog, for a listener.
+    /// The listener's inode, for a successful [`Kind::Accept`]; the backlog, for a listener; and for
+    /// [`Kind::Connect`], whether the caller is its process's main thread.
     pub argument: u64,
     pub bytes_acked: u64,
     pub bytes_received: u64,

@@ -45,25 +45,38 @@ impl std::fmt::Display for Unread {
     }
 }
 
+/// How much of each capture to keep in memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    Whole,
+    /// What a [`super::Digest`] keeps.
+    Digest,
+}
+
 /// Opens files, and the files in folders. Fails only if there is no capture among them.
-pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
-    load_counting(paths, |_, _| {})
+pub fn load(paths: &[PathBuf], extent: Extent) -> Result<Loaded> {
+    load_counting(paths, extent, |_, _| {})
 }
 
 /// As [`load`], telling `count` the number of each file that it opens, and how many there are.
-pub fn load_counting(paths: &[PathBuf], count: impl Fn(usize, usize)) -> Result<Loaded> {
+pub fn load_counting(
+    paths: &[PathBuf],
+    extent: Extent,
+    count: impl Fn(usize, usize),
+) -> Result<Loaded> {
     let mut loaded = Loaded::default();
     let files: Vec<_> = paths.iter().flat_map(|path| files_in(path, &mut loaded.unread)).collect();
     let mut index_by_id = HashMap::new();
     for (number, file) in (1..).zip(&files) {
         count(number, files.len());
-        let (captures, damage) = match File::open(file).map_err(Into::into).and_then(read) {
-            Ok(opened) => opened,
-            Err(error) => {
-                loaded.unread.push(Unread::new(file, error));
-                continue;
-            }
-        };
+        let (captures, damage) =
+            match File::open(file).map_err(Into::into).and_then(|file| read(file, extent)) {
+                Ok(opened) => opened,
+                Err(error) => {
+                    loaded.unread.push(Unread::new(file, error));
+                    continue;
+                }
+            };
         let partly = |damage| Unread::new(file, format!("{damage}, so it is read only in part"));
         loaded.unread.extend(damage.map(partly));
         for capture in captures {
@@ -71,7 +84,7 @@ pub fn load_counting(paths: &[PathBuf], count: impl Fn(usize, usize)) -> Result<
             let index = *index_by_id.entry(capture.header.id.clone()).or_insert(next);
             match loaded.captures.get_mut(index) {
                 None => loaded.captures.push(capture),
-                Some(copy) if copy.events.len() < capture.events.len() => *copy = capture,
+                Some(copy) if length(copy) < length(&capture) => *copy = capture,
                 Some(_) => {}
             }
         }
@@ -79,6 +92,11 @@ pub fn load_counting(paths: &[PathBuf], count: impl Fn(usize, usize)) -> Result<
     let reasons: Vec<_> = loaded.unread.iter().map(Unread::to_string).collect();
     ensure!(!loaded.captures.is_empty(), reasons.join("\n"));
     Ok(loaded)
+}
+
+/// Which of two copies of a capture has more of it.
+fn length(capture: &Capture) -> impl Ord {
+    (!capture.cut_off, capture.events.iter().map(|event| event.t).max(), capture.events.len())
 }
 
 /// `path` itself, or what may be captures in the folder and below it, also behind links.

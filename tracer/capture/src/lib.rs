@@ -3,6 +3,7 @@
 //! docs/captures.md describes the format. Released captures must stay readable: give every new
 //! field a default, and never change what an existing one means.
 
+mod digest;
 mod files;
 mod host;
 mod lookup;
@@ -19,14 +20,14 @@ mod writer;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::files::{Loaded, Unread, is_capture, load, load_counting};
+pub use self::digest::{Digest, Retired};
+pub use self::files::{Extent, Loaded, Unread, is_capture, load, load_counting};
 pub use self::host::*;
 pub use self::lookup::*;
 pub use self::message::*;
 pub use self::process::*;
 pub use self::protocol::Protocol;
 pub use self::socket::*;
-pub use self::thinning::Thinning;
 pub use self::traffic::*;
 pub use self::writer::Writer;
 
@@ -101,6 +102,8 @@ pub struct Capture {
     pub cut_off: bool,
     /// Lines in its middle could not be read.
     pub damaged: bool,
+    /// What `events` lacks because it was read through a [`Digest`].
+    pub retired: Option<Retired>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -198,8 +201,6 @@ pub enum LossStage {
     SkippedProgram,
     /// The middle of the capture was dropped, to keep it within its size limit.
     SizeLimit,
-    /// The same for the copy in memory, from which a running job is diagnosed. No file has it.
-    LiveDiagnosis,
     #[serde(other)]
     Unknown,
 }

@@ -22,6 +22,8 @@ pub enum Message {
         /// Each root then hears from only its share of the ranks.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         several_roots: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        share: Option<RootShare>,
     },
     /// A bootstrap message that starts with a rank's address: the root's reply or a ring frame.
     NcclAddress {
@@ -68,6 +70,13 @@ pub enum Message {
     },
     #[serde(other)]
     Unknown,
+}
+
+/// Which of a communicator's several roots a check-in is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RootShare {
+    pub index: u32,
+    pub count: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

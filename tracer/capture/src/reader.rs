@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{Body, Capture, Event, FORMAT, Header};
+use super::{Body, Capture, Digest, Event, Extent, FORMAT, Header};
 
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -40,7 +40,7 @@ pub fn unpacked<'a>(file: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
 
 /// The captures, which are several where files were joined, and what was wrong with the part that
 /// could not be read.
-pub fn read(file: impl Read) -> Result<(Vec<Capture>, Option<String>)> {
+pub fn read(file: impl Read, extent: Extent) -> Result<(Vec<Capture>, Option<String>)> {
     let taken = &Cell::new(0);
     let text = unpacked(Counted { file, taken })?;
     let mut lines = Lines { text, line: Vec::new(), number: 0, taken, given: 0 };
@@ -48,7 +48,8 @@ pub fn read(file: impl Read) -> Result<(Vec<Capture>, Option<String>)> {
         Err(error) if error.is::<HugeWindow>() => return Err(error),
         line => line.ok().flatten().context(NO_CAPTURE)?,
     };
-    let (mut finished, mut current, mut damage) = (Vec::new(), Part::new(header(first)?), None);
+    let (mut finished, mut current, mut damage) =
+        (Vec::new(), Part::new(header(first)?, extent), None);
     loop {
         let line = match lines.next() {
             Ok(None) => break,
@@ -66,7 +67,7 @@ pub fn read(file: impl Read) -> Result<(Vec<Capture>, Option<String>)> {
         let whole = next.is_some() && (rest.is_empty() || current.add(rest));
         current.damaged_line |= !whole;
         if let Some(header) = next {
-            finished.push(std::mem::replace(&mut current, Part::new(header)).finish());
+            finished.push(std::mem::replace(&mut current, Part::new(header, extent)).finish());
         }
         if !whole {
             damage.get_or_insert(format!("line {} is damaged", lines.number));
@@ -79,32 +80,43 @@ pub fn read(file: impl Read) -> Result<(Vec<Capture>, Option<String>)> {
 /// A capture that is being read.
 struct Part {
     capture: Capture,
+    digest: Option<Digest>,
     damaged_line: bool,
 }
 
 impl Part {
-    fn new(header: Header) -> Self {
-        let capture = Capture { header, events: Vec::new(), cut_off: false, damaged: false };
-        Self { capture, damaged_line: false }
-    }
-
-    fn has_ended(&self) -> bool {
-        self.capture.events.last().is_some_and(|last| last.body == Body::End)
+    fn new(header: Header, extent: Extent) -> Self {
+        let capture =
+            Capture { header, events: Vec::new(), cut_off: true, damaged: false, retired: None };
+        Self {
+            capture,
+            digest: (extent == Extent::Digest).then(Digest::default),
+            damaged_line: false,
+        }
     }
 
     /// Returns whether the line was an event of this capture. What follows its end is another's.
     fn add(&mut self, line: &[u8]) -> bool {
-        if self.has_ended() {
+        if !self.capture.cut_off {
             return false;
         }
         let Ok(event) = serde_json::from_slice::<Event>(line) else { return false };
         self.capture.damaged |= self.damaged_line;
-        self.capture.events.push(event);
+        self.capture.cut_off = event.body != Body::End;
+        match &mut self.digest {
+            Some(digest) => digest.add(event),
+            None => self.capture.events.push(event),
+        }
         true
     }
 
     fn finish(self) -> Capture {
-        Capture { cut_off: self.capture.damaged || !self.has_ended(), ..self.capture }
+        let Self { mut capture, digest, .. } = self;
+        capture.cut_off |= capture.damaged;
+        if let Some(digest) = digest {
+            (capture.retired, capture.events) = (digest.retired(), digest.into_events());
+        }
+        capture
     }
 }
 
@@ -205,6 +217,10 @@ mod tests {
         "\n{\"t\":6,\"event\":\"tick\"}\n{\"t\":7,\"event\":\"from-the-future\",\"x\":1}\n",
         "{\"t\":8,\"event\":\"end\"}\n"
     );
+
+    fn read(file: impl Read) -> Result<(Vec<Capture>, Option<String>)> {
+        super::read(file, Extent::Whole)
+    }
 
     fn parse(bytes: &[u8]) -> Result<(Capture, Option<String>)> {
         read(bytes).map(|(mut captures, damage)| (captures.remove(0), damage))

@@ -53,6 +53,8 @@ pub enum Change {
         asked: SocketAddr,
         local: SocketAddr,
         errno: Option<Errno>,
+        #[serde(default, skip_serializing_if = "Manner::is_plain")]
+        manner: Manner,
     },
     /// The handshake is complete. The other end has the same sequence numbers, swapped.
     Established {
@@ -148,6 +150,22 @@ pub struct Options {
     pub reuse_address: bool,
     pub reuse_port: bool,
     pub ipv6_only: bool,
+}
+
+/// How `connect` was called, which tells one library's dials from another's before any byte does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Manner {
+    /// To an IPv4 address, on an IPv6 socket.
+    pub mapped: bool,
+    /// Recorded only with `mapped`.
+    pub main_thread: bool,
+}
+
+impl Manner {
+    fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Payload bytes so far. SYN and FIN are not counted.

@@ -1,4 +1,4 @@
-//! Keeps a growing series of events within a limit, by dropping its middle.
+//! Keeps a growing capture file within a limit, by dropping its middle.
 //!
 //! The first half of the limit is the start-up, and stays. So does the latest part. Between them
 //! stands a *bridge*: just the events without which those two could not be understood.
@@ -10,11 +10,9 @@ use super::{Body, Change, Event, HostTime, LossStage, Netns, ProcessId, SocketId
 /// A connection's opening, first messages and end fit in this.
 const MOST_EVENTS_OF_ONE: usize = 24;
 
-/// Positions and sizes are in the unit of the limit: bytes of a file, or events in memory.
+/// Positions and sizes are in bytes of the file.
 pub struct Thinning {
     limit: u64,
-    /// What the dropped events are counted under.
-    stage: LossStage,
     head: Option<u64>,
     head_processes: HashSet<ProcessId>,
     needed: BTreeMap<Subject, Vec<Event>>,
@@ -42,10 +40,9 @@ enum Subject {
 }
 
 impl Thinning {
-    pub fn new(limit: u64, stage: LossStage) -> Self {
+    pub fn new(limit: u64) -> Self {
         Self {
             limit,
-            stage,
             head: None,
             head_processes: HashSet::new(),
             needed: BTreeMap::new(),
@@ -133,7 +130,10 @@ impl Thinning {
         if self.next.is_none() && size >= self.limit / 4 * 3 {
             let mut bridge: Vec<_> = self.needed.values().flatten().cloned().collect();
             let count = self.seen.saturating_sub(bridge.len() as u64);
-            bridge.push(Event { t: self.latest, body: Body::Lost { stage: self.stage, count } });
+            bridge.push(Event {
+                t: self.latest,
+                body: Body::Lost { stage: LossStage::SizeLimit, count },
+            });
             self.next = Some(Cut { head, bridge, tail: size });
         }
         self.next.take_if(|cut| size >= self.limit.max(cut.tail + self.limit / 8))

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::thinning::Cut;
-use super::{Event, Header, LossStage, Thinning};
+use super::thinning::{Cut, Thinning};
+use super::{Event, Header};
 
 pub struct Writer {
     file: Hashed<File>,
@@ -38,7 +38,7 @@ impl Writer {
         let path = dir.join(&name);
         let mut file = Hashed::new(File::create_new(&path)?);
         file.write_all(&frame(&[header])?).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
-        Ok(Self { file, folder, name, path, thinning: Thinning::new(limit, LossStage::SizeLimit) })
+        Ok(Self { file, folder, name, path, thinning: Thinning::new(limit) })
     }
 
     pub fn path(&self) -> &Path {

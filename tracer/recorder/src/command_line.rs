@@ -66,12 +66,20 @@ fn python(cmdline: &str) -> Option<(&str, impl Iterator<Item = &str>)> {
     (plausible && !name.is_empty() && !name.starts_with('-')).then_some((name, arguments))
 }
 
-/// torchrun's own options, if that is what runs. Those after its script are the script's.
-pub fn torchrun_flags(cmdline: &str) -> BTreeMap<String, String> {
+/// torchrun's own options, if that is what runs. Those after its script are the script's, and each
+/// has a variable for its default, as `PET_NNODES`.
+pub fn torchrun_flags(cmdline: &str, environ: &str) -> BTreeMap<String, String> {
+    let kept = |value| without_credentials(value).chars().take(LONGEST_VALUE).collect();
     let mut flags = BTreeMap::new();
     let Some((_, mut arguments)) = python(cmdline).filter(|(script, _)| is_torchrun(script)) else {
         return flags;
     };
+    for name in KEPT_FLAGS {
+        let variable = format!("PET_{}", name.to_uppercase().replace('-', "_"));
+        flags.extend(
+            crate::proc::variable(environ, &variable).map(|value| (name.into(), kept(value))),
+        );
+    }
     while let Some(option) = arguments.next().filter(|argument| argument.starts_with('-')) {
         let (name, joined) =
             option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
@@ -89,8 +97,7 @@ pub fn torchrun_flags(cmdline: &str) -> BTreeMap<String, String> {
         // The word after an unknown option may be its value, or the script.
         let Some(value) = joined.or_else(|| known.and_then(|_| arguments.next())) else { break };
         if let Some(name) = known.filter(|name| KEPT_FLAGS.contains(name)) {
-            let value = without_credentials(value).chars().take(LONGEST_VALUE).collect();
-            flags.insert(name.into(), value);
+            flags.insert(name.into(), kept(value));
         }
     }
     flags
@@ -147,8 +154,14 @@ mod tests {
             "python /bin/torchrun --rdzv_endpoint=head:1 --rdzv-id secret --nnodes 2 --standalone t.py --master-addr secret",
             "python -mtorch.distributed.run --nnode 2 -r 3 --new=1 --rdzv-e head:1 --newer t.py --master-addr secret",
         ] {
-            assert_eq!(torchrun_flags(&cmdline(line)), expected.clone().into(), "{line}");
+            assert_eq!(
+                torchrun_flags(&cmdline(line), "PET_NNODES=9\0"),
+                expected.clone().into(),
+                "{line}"
+            );
         }
-        assert!(torchrun_flags(&cmdline("python t.py torchrun --nnodes secret")).is_empty());
+        assert!(torchrun_flags(&cmdline("python t.py torchrun --nnodes secret"), "").is_empty());
+        let environ = "PET_NNODES=2\0PET_RDZV_ENDPOINT=head:1\0PET_RDZV_ID=secret\0";
+        assert_eq!(torchrun_flags(&cmdline("python torchrun t.py"), environ), expected.into());
     }
 }

@@ -165,7 +165,7 @@ fn complete(facts: &mut ProcessFacts, process: &Handle) {
         let settings = settings::from_environ(&environ, Root::of(process).ok().as_ref());
         facts.environment = Some(settings.environment);
         facts.nccl_conf = settings.nccl_conf;
-        facts.flags = command_line::torchrun_flags(&cmdline);
+        facts.flags = command_line::torchrun_flags(&cmdline, &environ);
     }
 }
 

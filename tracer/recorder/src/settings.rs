@@ -74,7 +74,8 @@ pub fn from_environ(environ: &str, root: Option<&Root>) -> Settings {
     let mut nccl_conf = BTreeMap::new();
     for file in users_files.into_iter().chain(["/etc/nccl.conf".into()]) {
         let text = root.and_then(|root| root.read(&file)).unwrap_or_default();
-        for (name, value) in text.lines().filter_map(allowed) {
+        // NCCL takes a carriage return for part of the value.
+        for (name, value) in text.split('\n').filter_map(allowed) {
             if name.starts_with("NCCL_") && !environment.contains_key(&name) {
                 nccl_conf.entry(name).or_insert_with(|| FileSetting { value, file: file.clone() });
             }

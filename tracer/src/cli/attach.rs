@@ -80,8 +80,9 @@ impl Attach {
             verbose,
         }
         .record()?;
-        let mut report = Report::of(std::slice::from_ref(&journal.capture));
-        report.remarks.push(format!("capture: {}", journal.path.display()));
+        let saved = format!("capture: {}", journal.path.display());
+        let mut report = Report::of(&[journal.into_capture()]);
+        report.remarks.push(saved);
         self.output.write(&report, &[], &())
     }
 }

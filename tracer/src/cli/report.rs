@@ -9,7 +9,7 @@ use crate::failure::Usage;
 use crate::terminal;
 use crate::terminal::meter::Meter;
 use ranksnoop_capture::redact;
-use ranksnoop_capture::{self as capture, Capture};
+use ranksnoop_capture::{self as capture, Capture, Extent};
 use ranksnoop_diagnosis::report;
 use ranksnoop_diagnosis::rules::words;
 
@@ -34,8 +34,9 @@ impl Report {
     pub fn run(self) -> Result<u8> {
         let meter = Meter::start();
         let reading = |number, all| meter.show(format!("reading capture {number} of {all}"));
+        let extent = if self.save_captures.is_some() { Extent::Whole } else { Extent::Digest };
         let capture::Loaded { mut captures, mut unread } =
-            capture::load_counting(&self.paths, reading).map_err(Usage)?;
+            capture::load_counting(&self.paths, extent, reading).map_err(Usage)?;
         meter.show(format!("joining {}", words::count(captures.len(), "capture")));
         let mut report = report::Report::of(&captures);
         let mut changed = false;

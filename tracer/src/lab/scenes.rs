@@ -106,6 +106,6 @@ impl Scene {
             ensure!(!interrupted(), "interrupted");
         }
         stage.stop_jobs();
-        Ok(Report::of(&capture::load(&[stage.captures()])?.captures))
+        Ok(Report::of(&capture::load(&[stage.captures()], capture::Extent::Digest)?.captures))
     }
 }

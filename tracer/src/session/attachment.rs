@@ -93,8 +93,7 @@ impl Attachment<'_> {
             Ok(_) => journal.record(Event { t: now(), body: Body::End }),
             Err(error) => terminal::warn(&format!("{error}, so the recording is cut short")),
         }
-        journal.capture.cut_off =
-            journal.capture.events.last().is_none_or(|last| last.body != Body::End);
+
         journal.flush(true).into_iter().for_each(|warning| terminal::to_stderr(&warning));
         Ok(journal)
     }

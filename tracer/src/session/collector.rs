@@ -250,7 +250,7 @@ impl Collector {
         }
         self.flush(true);
         if report && (last || !leaving) {
-            let report = Report::of(std::slice::from_ref(&self.journal.capture));
+            let report = Report::of(&[self.journal.capture()]);
             let findings: Vec<_> =
                 report.findings.iter().map(|finding| finding.identity()).collect();
             // What follows a timeout is ranksnoop's own doing, and no news.

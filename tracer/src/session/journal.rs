@@ -1,7 +1,6 @@
 //! A capture as it grows: in its file, and in memory for the live diagnosis.
 
-use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -9,18 +8,15 @@ use anyhow::Result;
 
 use super::writer::WriterThread;
 use crate::terminal;
-use ranksnoop_capture::{
-    Body, Capture, Change, Event, Header, LaunchId, LossStage, Netns, SocketId, Thinning,
-};
+use ranksnoop_capture::{Body, Capture, Change, Digest, Event, Header, HostTime, LaunchId};
 use ranksnoop_diagnosis::model::Model;
 use ranksnoop_diagnosis::report::{progress, text};
 use ranksnoop_diagnosis::rules::{self, Severity};
 
 pub const DEFAULT_MAX_BYTES: u64 = 256 << 20;
-const MOST_EVENTS_IN_MEMORY: u64 = 160_000;
 const LARGEST_BATCH: usize = 4096;
-/// Diagnosis waits this many times its own duration between runs, to stay out of the job's way.
-const REST_FACTOR: u32 = 20;
+/// A tick that is older has been overtaken by another, which is waiting to be read.
+const STALE_TICK: Duration = Duration::from_secs(1);
 /// Some findings rest on nothing happening for a while. After this much quiet none is pending.
 const QUIET: Duration = Duration::from_secs(150);
 const BETWEEN_PROGRESS_LINES: Duration = Duration::from_secs(3);
@@ -34,26 +30,19 @@ pub struct News {
     pub launches: Vec<LaunchId>,
 }
 
-/// A periodic reading. Memory holds only the latest of each, and the file holds them all.
-#[derive(PartialEq, Eq, Hash)]
-enum Reading {
-    Counters(SocketId),
-    Traffic(Netns, IpAddr, IpAddr),
-}
-
 pub struct Journal {
-    pub capture: Capture,
+    header: Header,
+    digest: Digest,
+    has_ended: bool,
     pub path: PathBuf,
     /// `None` after a failed write. Diagnosis goes on from memory.
     writer: Option<WriterThread>,
     unwritten: Vec<Event>,
     failure: Option<String>,
-    thinning: Thinning,
-    readings: HashMap<Reading, usize>,
     /// Findings and lines of progress, each with the first launch of its job.
     announced: HashSet<(String, LaunchId)>,
     last_change: Instant,
-    next_diagnosis: Instant,
+    last_tick: HostTime,
     next_progress: Instant,
 }
 
@@ -61,16 +50,17 @@ impl Journal {
     pub fn start(dir: &Path, host: String, header: Header, max_bytes: u64) -> Result<Self> {
         let (writer, path) = WriterThread::start(dir, host, header.clone(), max_bytes)?;
         Ok(Self {
-            capture: Capture { header, events: Vec::new(), cut_off: false, damaged: false },
+            last_tick: header.t,
+            header,
+            digest: Digest::default(),
+            has_ended: false,
             path,
             writer: Some(writer),
             unwritten: Vec::new(),
             failure: None,
-            thinning: Thinning::new(MOST_EVENTS_IN_MEMORY, LossStage::LiveDiagnosis),
-            readings: HashMap::new(),
+
             announced: HashSet::new(),
             last_change: Instant::now(),
-            next_diagnosis: Instant::now(),
             next_progress: Instant::now(),
         })
     }
@@ -80,43 +70,31 @@ impl Journal {
         if self.unwritten.len() >= LARGEST_BATCH {
             self.write(false);
         }
-        let events = &mut self.capture.events;
-        let reading = match &event.body {
-            Body::Socket { socket, change: Change::Sample { .. } } => {
-                Some(Reading::Counters(*socket))
-            }
-            Body::Traffic(traffic) => {
-                Some(Reading::Traffic(traffic.netns, traffic.from, traffic.to))
-            }
-            _ => None,
-        };
-        let earlier = match reading {
-            _ if event.body == Body::Tick => {
-                events.last_mut().filter(|last| last.body == Body::Tick)
-            }
-            Some(reading) => {
-                let index = *self.readings.entry(reading).or_insert(events.len());
-                events.get_mut(index)
-            }
-            None => None,
-        };
-        // The readings from before a stop show whether the job was still moving.
-        if matches!(event.body, Body::Timeout { .. } | Body::Stop { .. }) {
-            self.readings.clear();
+        match &event.body {
+            Body::Tick => self.last_tick = event.t,
+            Body::End => self.has_ended = true,
+            // Traffic that flows begins no wait and ends none.
+            Body::Traffic(_) | Body::Socket { change: Change::Sample { stall: None, .. }, .. } => {}
+            _ => self.last_change = Instant::now(),
         }
-        if event.body != Body::Tick {
-            self.last_change = Instant::now();
+        self.digest.add(event);
+    }
+
+    /// What has been recorded so far. It does not count as cut off, since nothing of it is missing.
+    pub fn capture(&self) -> Capture {
+        Capture {
+            header: self.header.clone(),
+            events: self.digest.events().cloned().collect(),
+            cut_off: false,
+            damaged: false,
+            retired: self.digest.retired(),
         }
-        if let Some(earlier) = earlier {
-            *earlier = event;
-            return;
-        }
-        self.thinning.note(&event);
-        events.push(event);
-        if let Some(cut) = self.thinning.cut(events.len() as u64) {
-            events.splice(cut.head as usize..cut.tail as usize, cut.bridge);
-            self.readings.clear();
-        }
+    }
+
+    /// The same, for a recording that is over.
+    pub fn into_capture(self) -> Capture {
+        let (retired, events) = (self.digest.retired(), self.digest.into_events());
+        Capture { header: self.header, events, cut_off: !self.has_ended, damaged: false, retired }
     }
 
     /// Gives a warning, once, if the file cannot be written. With `wait` all is in it on return.
@@ -136,20 +114,19 @@ impl Journal {
         }
     }
 
-    /// As [`Self::news`], but only as often as it is cheap and may find something.
+    /// As [`Self::news`], but only when it is up to date and may find something.
     pub fn news_if_due(&mut self) -> Vec<News> {
-        let started = Instant::now();
-        if started < self.next_diagnosis || self.last_change.elapsed() >= QUIET {
+        let behind =
+            Duration::from_nanos(ranksnoop_recorder::now().0.saturating_sub(self.last_tick.0));
+        if behind > STALE_TICK || self.last_change.elapsed() >= QUIET {
             return Vec::new();
         }
-        let news = self.news();
-        self.next_diagnosis = started + started.elapsed() * REST_FACTOR;
-        news
+        self.news()
     }
 
     /// The faults that have become known since last time, and how far the ranks have come.
     pub fn news(&mut self) -> Vec<News> {
-        let model = Model::of([&self.capture]);
+        let model = Model::of([&self.capture()]);
         let findings = rules::diagnose(&model);
         let mut news = Vec::new();
         for job in &model.job_refs().collect::<Vec<_>>() {

@@ -50,7 +50,9 @@ impl Observer {
                 status: Status::Code((!succeeded).into()),
                 report: false,
             });
-            let mut captures = capture::load(std::slice::from_ref(&session.capture))?.captures;
+            let mut captures =
+                capture::load(std::slice::from_ref(&session.capture), capture::Extent::Whole)?
+                    .captures;
             // Siblings may still be recording, and all of this process's part is there.
             let whole = !session.live.ended_early.load(Ordering::Relaxed);
             captures.iter_mut().for_each(|capture| capture.cut_off &= !whole);

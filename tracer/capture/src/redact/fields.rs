@@ -100,7 +100,7 @@ macro_rules! kept {
 }
 
 structs! {
-    Capture { header, events, cut_off, damaged }
+    Capture { header, events, cut_off, damaged, retired }
     Header {
         ranksnoop_capture, id: Id, recorder: Vocabulary, kernel: Release, boot_id: Id, wall_clock, t,
         depth
@@ -137,6 +137,9 @@ structs! {
 
     Options { reuse_address, reuse_port, ipv6_only }
     Bytes { written, acked, arrived, read }
+    Manner { mapped, main_thread }
+    RootShare { index, count }
+    Retired { sockets, until }
     Movement { bytes, span_ms, idle_ms, pause_ms, over }
     Stall { lasted_ms, silent_ms, retransmissions, segment_size, passed_size }
 }
@@ -168,7 +171,7 @@ enums! {
         Bind { process, asked, local, errno, options }
         Listen { process, local, backlog, errno, options }
         Dial { process, remote }
-        Connect { process, asked, local, errno }
+        Connect { process, asked, local, errno, manner }
         Established { local, remote, send_sequence, receive_sequence }
         Accept { process, listener }
         State { state, local, errno, abandoned, peer_closed, bytes }
@@ -182,7 +185,7 @@ enums! {
     }
     Message {
         NcclHello { channel, communicator }
-        NcclCheckIn { rank, world_size, reply, ring, several_roots }
+        NcclCheckIn { rank, world_size, reply, ring, several_roots, share }
         NcclAddress { address }
         GlooHello
         StoreRequest { op, keys: Key, key_count }

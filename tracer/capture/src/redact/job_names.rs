@@ -21,6 +21,13 @@ const SMALL: u32 = 100;
 static PYTHON: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^python[0-9.]*t?$").expect("the pattern is valid"));
 
+/// A pair of ranks, or one of several roots.
+static NCCL_KEY: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^(UniqueNCCLID|\d{1,6}):\d{1,6}$").expect("the pattern is valid")
+});
+/// The job's id follows it.
+const RENDEZVOUS: &str = "torch.rendezvous.";
+
 #[derive(Default)]
 pub struct JobNames {
     ranks: HashSet<String>,
@@ -40,6 +47,14 @@ impl Numbering {
 }
 
 impl JobNames {
+    /// Such a key ends in a rank, a node's number or a count of communicators.
+    pub fn learn_key(&mut self, key: &str) {
+        if !["/cpu//", "/cuda//", "/role_info/"].iter().any(|sign| key.contains(sign)) {
+            return;
+        }
+        self.learn_address_key(key);
+    }
+
     /// The key of a rank's address ends in that rank.
     pub fn learn_address_key(&mut self, key: &str) {
         let last = key.rsplit('/').next().filter(|last| last.parse::<u32>().is_ok());
@@ -62,7 +77,11 @@ impl JobNames {
                 || PUBLIC_KEY_PARTS.split(' ').any(|public| public == part)
                 || part.parse().is_ok_and(|number: u32| number < SMALL)
                 || self.ranks.contains(part);
-            if is_public { part.into() } else { format!("key{}", self.key_parts.of(part)) }
+            match part.strip_prefix(RENDEZVOUS) {
+                _ if is_public || NCCL_KEY.is_match(part) => part.into(),
+                Some(id) => format!("{RENDEZVOUS}key{}", self.key_parts.of(id)),
+                None => format!("key{}", self.key_parts.of(part)),
+            }
         };
         key.split('/').map(alias).collect::<Vec<_>>().join("/")
     }

@@ -46,8 +46,10 @@ impl Survey {
 
     fn learn_text(&mut self, text: &str, kind: Kind) {
         self.names.learn_owners(text);
-        if kind == Kind::AddressKey {
-            self.job_names.learn_address_key(text);
+        match kind {
+            Kind::AddressKey => self.job_names.learn_address_key(text),
+            Kind::Key => self.job_names.learn_key(text),
+            _ => {}
         }
         for piece in pieces::of(text, kind) {
             match piece {

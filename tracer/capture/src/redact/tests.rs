@@ -35,7 +35,8 @@ fn a_jobs_keys_programs_and_id_are_hidden_and_what_every_job_has_is_not() {
     become_these([
         (AddressKey, "/4711/default_pg/0//cpu//0/3071", "/key1/default_pg/0//cpu//0/3071"),
         (Key, "/4711/moonshot/3071", "/key1/key2/3071"),
-        (Key, "/torch.rendezvous.4711", "/key3"),
+        (Key, "/torch.rendezvous.4711", "/torch.rendezvous.key1"),
+        (Key, "/default_pg/0//cuda//2:3071", "/default_pg/0//cuda//2:3071"),
         (Key, "/moonshot/4711", "/key2/key1"),
         (JobId, "4711", "job1"),
         (Program, "moonshot.py", "program1.py"),

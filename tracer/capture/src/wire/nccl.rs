@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use sha2::{Digest, Sha256};
 
 use super::{listener_at, sockaddr_bytes, u32_at, u64_at};
-use crate::{Message, NcclChannel, Rank, Rendezvous};
+use crate::{Message, NcclChannel, Rank, Rendezvous, RootShare};
 
 /// What NCCL passes to every `listen`, in every release.
 pub const BACKLOG: u32 = 16384;
@@ -69,13 +69,15 @@ pub fn frame_body(length: u32, body: &[u8], after_hello: bool) -> Option<Message
         let reply = listener_at(body, reply)?;
         // With NCCL_OOB_NET_ENABLE the ring field is a plugin's handle, not an address.
         let ring = listener_at(body, ring).or(after_hello.then_some(reply))?;
-        let several_roots = length >= 172 && u32_at(body, 12)? > 1;
+        let share = RootShare { index: u32_at(body, 8)?, count: u32_at(body, 12)? };
+        let several_roots = length >= 172 && share.count > 1;
         return Some(Message::NcclCheckIn {
             rank: Rank(rank),
             world_size,
             reply,
             ring,
             several_roots,
+            share: several_roots.then_some(share),
         });
     }
     let fits = length as usize == ADDRESS_BYTES || (after_hello && length as usize > ADDRESS_BYTES);
@@ -84,8 +86,10 @@ pub fn frame_body(length: u32, body: &[u8], after_hello: bool) -> Option<Message
 }
 
 /// The root's address in a 128-byte unique id: after a magic number, or first up to 2.15.
-pub fn unique_id(known: &[u8], length: u64) -> Option<Rendezvous> {
-    let padded = length == 128 && known.get(64..128)?.iter().all(|byte| *byte == 0);
+pub fn unique_id(key: &str, known: &[u8], length: u64) -> Option<Rendezvous> {
+    // From 2.18 to 2.22 the rest is not zeroed, and only PyTorch's key shows that this is an id.
+    let padded = length == 128
+        && (key.contains("/cuda//") || known.get(64..128)?.iter().all(|byte| *byte == 0));
     let address = listener_at(known, 8).or_else(|| listener_at(known, 0)).filter(|_| padded)?;
     Some(Rendezvous::NcclRoot { address })
 }

@@ -90,6 +90,17 @@ impl Session {
         }
         for message in found {
             if repeats || !self.recent.contains(&message) {
+                // A new wait must be seen to end, even with an answer like an earlier one.
+                if let Message::StoreRequest {
+                    op: asked @ (StoreOp::Wait | StoreOp::Barrier),
+                    keys,
+                    ..
+                } = &message
+                {
+                    self.recent.retain(|earlier| {
+                        !matches!(earlier, Message::StoreReply { op, key, .. } if op == asked && key.as_ref() == keys.first())
+                    });
+                }
                 self.recent.truncate(POLL_MEMORY - 1);
                 self.recent.push_front(message.clone());
                 out.push(message);
@@ -234,7 +245,9 @@ fn value(cursor: &mut Cursor, key: &str, stored: bool) -> Result<Option<Message>
             .then(|| Rendezvous::Name { text: String::from_utf8_lossy(known).into() })
     } else {
         let ranked = last_part.parse::<u32>().is_ok();
-        gloo::published(known, length).filter(|_| ranked).or_else(|| nccl::unique_id(known, length))
+        gloo::published(known, length)
+            .filter(|_| ranked)
+            .or_else(|| nccl::unique_id(key, known, length))
     };
     Ok(value.map(|value| Message::StoreValue { key: key.into(), stored, value }))
 }

@@ -60,6 +60,7 @@ fn check_ins_of_every_layout() {
         reply: "10.77.0.2:42237".parse().unwrap(),
         ring: "10.77.0.2:52921".parse().unwrap(),
         several_roots: false,
+        share: None,
     };
     for layout in [
         format!("40000000 01000000 02000000 {addresses}"),
@@ -244,7 +245,7 @@ proptest! {
     ) {
         let dialect = nccl::Dialect::new(version, 0x427b_9f62_77b1_74e6);
         let sent = dialect.opening(&dialect.check_in(rank, world_size, reply, ring)).concat();
-        let check_in = Message::NcclCheckIn { rank: Rank(rank), world_size, reply, ring, several_roots: false };
+        let check_in = Message::NcclCheckIn { rank: Rank(rank), world_size, reply, ring, several_roots: false, share: None };
         prop_assert_eq!(decode(&[(Client, sent)], piece, usize::MAX).pop(), Some(check_in));
     }
 

@@ -8,7 +8,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use super::{JobRef, Model, Moment, Place, ProcessRef, Socket, SocketRef};
-use ranksnoop_capture::{Direction, Message, Rank, Rendezvous};
+use ranksnoop_capture::{Direction, Message, Rank, Rendezvous, RootShare};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Library {
@@ -21,6 +21,13 @@ impl Library {
         match self {
             Self::Gloo => "GLOO_SOCKET_IFNAME",
             Self::Nccl => "NCCL_SOCKET_IFNAME",
+        }
+    }
+
+    pub fn group_name(self) -> &'static str {
+        match self {
+            Self::Gloo => "a Gloo group",
+            Self::Nccl => "an NCCL communicator",
         }
     }
 }
@@ -37,6 +44,10 @@ pub struct Advert {
     pub library: Library,
     /// The Gloo group's key prefix, or the port of the NCCL root.
     pub group: String,
+    /// The store key that it was kept under.
+    pub key: Option<String>,
+    /// For a communicator with several roots. `count` is 0 where it was not recorded.
+    pub share: Option<RootShare>,
     /// Within the group.
     pub rank: Option<Rank>,
     pub world_size: Option<u32>,
@@ -142,6 +153,16 @@ fn sighted(
         job,
         library,
         group: group.clone(),
+        key: match message {
+            Message::StoreValue { key, .. } => Some(key.clone()),
+            _ => None,
+        },
+        share: match *message {
+            Message::NcclCheckIn { several_roots: true, share, .. } => {
+                Some(share.unwrap_or_default())
+            }
+            _ => None,
+        },
         rank,
         world_size,
         address,

@@ -144,6 +144,8 @@ impl<'c> Reader<'_, 'c> {
                 facts: None,
                 watched_until: Moment::LONG_AGO,
                 gaps: Vec::new(),
+                recording_ended: false,
+                retired_until: None,
                 depth: self.capture.header.depth,
                 port_uses: Vec::new(),
             });
@@ -219,7 +221,7 @@ impl<'c> Reader<'_, 'c> {
             }
             Body::Lost { stage, count } => {
                 // A tick comes after the count of all that was lost before it.
-                let thinned = matches!(stage, LossStage::SizeLimit | LossStage::LiveDiagnosis);
+                let thinned = *stage == LossStage::SizeLimit;
                 self.gaps.push(Gap { from: self.watched_until, until: at, thinned });
                 self.model.lost_events = self.model.lost_events.saturating_add(*count);
                 let total = self.model.lost_by_stage.entry(*stage).or_default();
@@ -257,6 +259,8 @@ impl<'c> Reader<'_, 'c> {
             lookups: Vec::new(),
             shortages: Vec::new(),
             undecoded: false,
+            is_agent: false,
+            store_port: None,
         });
     }
 
@@ -297,12 +301,18 @@ impl<'c> Reader<'_, 'c> {
         for key in self.sockets.values() {
             self.model[*key].horizon = self.clock.at(latest);
         }
+        let retired = self.capture.retired;
         for key in self.own_hosts {
             let host = &mut self.model[key];
             host.watched_until = host.watched_until.max(self.watched_until);
             host.depth = host.depth.min(self.capture.header.depth);
             host.gaps.extend(&self.gaps);
+            host.recording_ended =
+                self.capture.events.last().is_some_and(|last| last.body == Body::End);
+            host.retired_until =
+                host.retired_until.max(retired.map(|one| self.clock.at(one.until)));
         }
+        self.model.retired_sockets += retired.map_or(0, |retired| retired.sockets);
         self.model.cut_off |= self.capture.cut_off;
     }
 }

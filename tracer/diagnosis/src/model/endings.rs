@@ -1,15 +1,10 @@
 //! How each rank and command ended: by itself, or because it was asked to.
 
 use std::fmt;
-use std::time::Duration;
 
 use super::{JobRef, LaunchRef, Model, Moment, ProcessRef};
+use crate::durations::{HEEDED, LONGEST_GRACE};
 use ranksnoop_capture::{Signal, Status};
-
-/// A process that ends within this of a request to stop has heeded it. It may save a checkpoint.
-const HEEDED: Duration = Duration::from_secs(60);
-/// Launchers and schedulers send KILL this long after an unheeded TERM, at the most.
-const LONGEST_GRACE: Duration = Duration::from_secs(300);
 
 /// A request to stop.
 #[derive(Clone, Copy, PartialEq)]
@@ -105,7 +100,7 @@ impl Model {
     /// The ranks that no later attempt has replaced, even by one with fewer ranks.
     pub fn final_ranks(&self, job: JobRef) -> Vec<ProcessRef> {
         let size_of = |rank: &ProcessRef| self[*rank].member.as_ref()?.world_size;
-        let mut ranks: Vec<_> = self.current_ranks(job).into_values().collect();
+        let mut ranks: Vec<_> = self.current_ranks(job).values().copied().collect();
         if let Some(latest) = ranks.iter().copied().max_by_key(|rank| self[*rank].started) {
             ranks.retain(|rank| {
                 let ended_before =
@@ -114,6 +109,16 @@ impl Model {
             });
         }
         ranks
+    }
+
+    /// Whether it is a rank whose place a later process has taken.
+    pub fn is_superseded(&self, process: ProcessRef) -> bool {
+        let latest =
+            || self.current_ranks(self.job_of(process)?).get(&self[process].member.as_ref()?.rank);
+        let ended = self[process].exit.map(|(at, _)| at);
+        latest()
+            .zip(ended)
+            .is_some_and(|(latest, ended)| *latest != process && ended <= self[*latest].started)
     }
 
     /// A script can end with status 0 although its ranks have failed, or still run.

@@ -13,7 +13,11 @@ pub struct Host {
     pub facts: Option<HostFacts>,
     /// The capture holds everything up to this moment.
     pub watched_until: Moment,
+    /// Its recorder has finished.
+    pub recording_ended: bool,
     pub gaps: Vec<Gap>,
+    /// Up to here, a closed socket's other end may have been retired.
+    pub retired_until: Option<Moment>,
     pub depth: Depth,
     pub port_uses: Vec<PortUse>,
 }
@@ -54,6 +58,11 @@ impl Host {
 
     pub fn has_gap_since(&self, from: Moment) -> bool {
         self.has_gap(from, Moment::NEVER)
+    }
+
+    /// Whether a socket that existed after this moment may be missing from the model.
+    pub fn may_lack_sockets_since(&self, from: Moment) -> bool {
+        self.has_gap_since(from) || self.retired_until >= Some(from)
     }
 
     /// Whether it has a gap that may hide even what happened to a lasting socket or process.

@@ -1,14 +1,14 @@
 //! Groups launches into jobs.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Duration;
 
 use super::sets::Sets;
-use super::{HostRef, JobRef, LaunchRef, Model, Moment, ProcessRef, Uncaptured};
-use ranksnoop_capture::{LaunchId, Message, Signal, Status};
-
-/// How far apart launches that never met may be, clocks included, and still be one job.
-const LONGEST_APART: Duration = Duration::from_secs(900);
+use super::{
+    Ending, HostRef, JobRef, LaunchRef, Model, Moment, Place, ProcessRef, Socket, Uncaptured,
+};
+use crate::adapters::store;
+use crate::durations::LONGEST_APART;
+use ranksnoop_capture::{LaunchId, Message, Rank, Signal, Status};
 
 /// One command under one wrapper.
 pub struct Launch {
@@ -33,6 +33,9 @@ pub struct Job {
     pub processes: Vec<ProcessRef>,
     /// The processes that are ranks, in rank order.
     pub ranks: Vec<ProcessRef>,
+    /// The latest process of each rank.
+    pub(super) current: BTreeMap<Rank, ProcessRef>,
+    pub(super) world_size: Option<u32>,
     /// The ranks that are known only from what they told captured hosts, in rank order.
     pub uncaptured: Vec<Uncaptured>,
     pub(super) succeeded: bool,
@@ -76,6 +79,7 @@ pub fn group(model: &mut Model) {
         }
     }
     unite_by_meeting_place(model, &mut jobs);
+    unite_the_stranded(model, &mut jobs);
 
     let mut in_order: Vec<_> = model.launch_refs().collect();
     in_order.sort_by_key(|launch| model[*launch].started);
@@ -91,6 +95,8 @@ pub fn group(model: &mut Model) {
                 launches: Vec::new(),
                 processes: Vec::new(),
                 ranks: Vec::new(),
+                current: BTreeMap::new(),
+                world_size: None,
                 uncaptured: Vec::new(),
                 succeeded: false,
                 started_up: false,
@@ -141,7 +147,48 @@ fn unite_by_meeting_place(model: &Model, jobs: &mut Sets) {
     }
 }
 
+/// A rank that looks for its store in the wrong place belongs with a store that waits for clients,
+/// if only the host or only the port is wrong.
+fn unite_the_stranded(model: &Model, jobs: &mut Sets) {
+    let waiting = model.process_refs().filter_map(|host| {
+        let count = store::count(model, host).filter(|count| count.is_polling)?;
+        Some((model[host].launch?, count.socket))
+    });
+    let waiting: Vec<_> = waiting.collect();
+    for dial in model.sockets.iter().filter(|dial| !waiting.is_empty() && dial.is_attempt()) {
+        let (Some(rank), Some(target)) = (dial.owner.map(|owner| &model[owner]), dial.target())
+        else {
+            continue;
+        };
+        let is_meant = |(_, store): &&(LaunchRef, &Socket)| {
+            let same_port = store.target().is_some_and(|own| own.port() == target.port());
+            let same_host = model.place_of(target.ip(), dial.host) == Place::Host(store.host);
+            (same_host || same_port && target.ip().is_loopback())
+                && dial.opened.distance(store.last_alive()) < LONGEST_APART
+        };
+        let meant: Vec<_> = waiting.iter().filter(is_meant).collect();
+        if let ([(store, _)], Some(launch)) = (&meant[..], rank.launch)
+            && rank.meets_at(target.port())
+            && rank
+                .facts
+                .meeting_place()
+                .is_none_or(|_| target.ip().is_loopback() && model[*store].host != dial.host)
+        {
+            jobs.unite(store.0, launch.0);
+        }
+    }
+}
+
 impl Model {
+    /// When the first of its commands ended or was asked to stop, if any has.
+    pub fn ran_until(&self, job: JobRef) -> Moment {
+        let ends = self[job].launches.iter().filter_map(|launch| {
+            let ended = self.ending_of_launch(*launch).map(Ending::began);
+            self[*launch].timed_out.or(ended)
+        });
+        ends.min().unwrap_or(Moment::NEVER)
+    }
+
     /// The port on which it was told to meet, where that is known.
     pub fn meeting_port(&self, job: JobRef) -> Option<u16> {
         self[job].processes.iter().find_map(|process| Some(self[*process].facts.meeting_place()?.1))

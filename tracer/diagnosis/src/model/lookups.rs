@@ -3,19 +3,17 @@
 use std::time::Duration;
 
 use super::{Model, Moment, Process, ProcessRef};
+use crate::durations::TOGETHER;
 use ranksnoop_capture::{Lookup, Resolution};
 
-/// The two questions about one name are asked within this of each other.
-const TOGETHER: Duration = Duration::from_millis(50);
-
 /// One unbroken wait, for one look-up or several.
-pub struct Wait<'a> {
+pub struct DnsWait<'a> {
     pub from: Moment,
     pub until: Moment,
     pub first: &'a Lookup,
 }
 
-impl Wait<'_> {
+impl DnsWait<'_> {
     pub fn length(&self) -> Duration {
         self.until.since(self.from)
     }
@@ -33,13 +31,13 @@ impl Process {
 }
 
 impl Model {
-    pub fn dns_waits(&self, key: ProcessRef) -> Vec<Wait<'_>> {
+    pub fn dns_waits(&self, key: ProcessRef) -> Vec<DnsWait<'_>> {
         let lookups = &self[key].lookups;
         let sockets = self.sockets_of(key).filter_map(|socket| socket.bound.or(socket.dialled));
         let mut actions: Vec<_> =
             lookups.iter().map(|(at, _)| *at).chain(sockets).chain([self.last_seen(key)]).collect();
         actions.sort_unstable();
-        let mut waits: Vec<Wait> = Vec::new();
+        let mut waits: Vec<DnsWait> = Vec::new();
         for (from, lookup) in lookups {
             let took = Duration::from_millis(lookup.milliseconds.into());
             let next_action = actions
@@ -52,7 +50,7 @@ impl Model {
             };
             match waits.last_mut().filter(|last| *from <= last.until + TOGETHER) {
                 Some(last) => last.until = last.until.max(until),
-                None => waits.push(Wait { from: *from, until, first: lookup }),
+                None => waits.push(DnsWait { from: *from, until, first: lookup }),
             }
         }
         waits

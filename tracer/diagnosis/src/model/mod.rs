@@ -6,7 +6,7 @@ mod adverts;
 mod build;
 mod clock;
 mod endings;
-mod gatherings;
+mod groups;
 mod host;
 mod jobs;
 mod lookups;
@@ -30,10 +30,10 @@ use std::ops::{Index, IndexMut};
 pub use self::adverts::{Advert, Library};
 pub use self::clock::Moment;
 pub use self::endings::{Ending, Request};
-pub use self::gatherings::Gathering;
+pub use self::groups::Group;
 pub use self::host::{Gap, Host, Place, PortUse, is_link_local};
 pub use self::jobs::{Job, Launch};
-pub use self::lookups::Wait;
+pub use self::lookups::DnsWait;
 pub use self::process::{Process, Shortage};
 pub use self::progress::{Burst, Progress};
 pub use self::ranks::{Joining, Member, Stage};
@@ -43,6 +43,9 @@ pub use self::socket::{Refusal, Socket};
 pub use self::traffic::{Flow, Limit};
 pub use ranksnoop_capture::Protocol;
 use ranksnoop_capture::{Capture, LossStage};
+
+use crate::adapters;
+use crate::waits::{self, Wait};
 
 macro_rules! tables {
     ($($table:ident: $item:ident by $key:ident, $all:ident;)*) => {$(
@@ -88,7 +91,13 @@ pub struct Model {
     /// Connections that did not go straight from one socket to the other.
     pub relay_paths: Vec<RelayPath>,
     pub adverts: Vec<Advert>,
+    /// Those that have not finished forming.
+    pub groups: Vec<Group>,
+    /// Those that have not ended well.
+    pub waits: Vec<Wait>,
     pub flows: Vec<Flow>,
+    /// Closed ones that the captures hold, and that were not kept in memory.
+    pub retired_sockets: u64,
     pub lost_events: u64,
     pub lost_by_stage: BTreeMap<LossStage, u64>,
     /// Some capture ends before its recorder did.
@@ -109,6 +118,8 @@ impl Model {
         snapshots::orient(&mut model);
         relay_paths::find(&mut model);
         protocol::label_by_content(&mut model);
+        adapters::torchrun::recognise_agents(&mut model);
+        adapters::store::recognise_dials(&mut model);
         jobs::group(&mut model);
         adverts::collect(&mut model);
         protocol::label_by_address(&mut model);
@@ -116,7 +127,9 @@ impl Model {
         ranks::identify(&mut model);
         roll::add_uncaptured(&mut model);
         endings::note_successes(&mut model);
+        groups::find_open(&mut model);
         ranks::note_start_ups(&mut model);
+        model.waits = waits::find(&model);
         model
     }
 

@@ -22,6 +22,10 @@ pub struct Process {
     pub shortages: Vec<Shortage>,
     /// Its messages were not seen, so its part in the job is inferred from its sockets.
     pub undecoded: bool,
+    /// It is torchrun's agent, under any name.
+    pub(crate) is_agent: bool,
+    /// The port at which it was seen to look for a store that no variable names.
+    pub(crate) store_port: Option<u16>,
 }
 
 /// A call that failed for want of a descriptor.
@@ -44,13 +48,8 @@ impl Process {
         self.setting(name)?.rsplit(':').next()?.parse().ok()
     }
 
-    /// The port on which every NCCL process of a host listens for `ncclras`, by design together.
-    pub fn ras_port(&self) -> u16 {
-        self.port_in("NCCL_RAS_ADDR").unwrap_or(28028)
-    }
-
     pub fn is_torchrun(&self) -> bool {
-        self.facts.is_torchrun()
+        self.is_agent
     }
 
     pub fn nccl(&self) -> Option<&NcclLibrary> {
@@ -61,18 +60,13 @@ impl Process {
         self.facts.libraries.as_ref().is_some_and(|libraries| libraries.torch)
     }
 
-    /// Recent releases of Gloo name their threads.
-    pub fn has_gloo_thread(&self) -> bool {
-        self.threads.iter().any(|threads| threads.name.contains("gloo"))
-    }
-
     /// Whether it expects its store or root on this port. torchrun's agent dials nothing else.
     pub fn meets_at(&self, port: u16) -> bool {
         self.is_torchrun() || self.is_told_to_meet_at(port)
     }
 
     pub fn is_told_to_meet_at(&self, port: u16) -> bool {
-        [self.port_in("MASTER_PORT"), self.port_in("NCCL_COMM_ID")].contains(&Some(port))
+        [self.port_in("MASTER_PORT"), self.nccl_root_port(), self.store_port].contains(&Some(port))
     }
 
     pub fn failed(&self) -> bool {

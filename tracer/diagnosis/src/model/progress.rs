@@ -3,14 +3,9 @@
 use std::time::Duration;
 
 use super::{JobRef, Model, Moment, ProcessRef, Protocol, Socket, snapshots};
+use crate::durations::{AT_ONCE, BETWEEN_READINGS, SHORT_PAUSE};
 use ranksnoop_capture::NcclChannel;
 
-/// Any job may pause for this long, and one that usually pauses for twice that usual time.
-const SHORT_PAUSE: Duration = Duration::from_secs(3);
-/// The counters are read at least this often, with a second to spare.
-const BETWEEN_READINGS: Duration = Duration::from_secs(11);
-/// Start-up ends with a little traffic, which is no sign of a job at work.
-const END_OF_START_UP: Duration = Duration::from_secs(1);
 /// NCCL's RAS threads send about half of this, in bytes a second, however stuck the job is.
 const KEEP_ALIVE_RATE: u64 = 256;
 
@@ -44,7 +39,7 @@ impl Model {
         let is_recent = |burst: &Burst| {
             let (silence, at_work) = (until.since(burst.ended), burst.ended.since(started_up));
             silence <= SHORT_PAUSE.max(2 * burst.usual_pause)
-                && (attached_late || at_work >= silence.max(END_OF_START_UP))
+                && (attached_late || at_work >= silence.max(AT_ONCE))
         };
         let mut last_moved = None;
         for socket in self.sockets_of_job(job).filter(|socket| self.carries_collectives(socket)) {

@@ -2,14 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Library, Model, ProcessRef, Socket};
+use super::{Library, Model, ProcessRef};
 use ranksnoop_capture::{Direction, Message, Protocol};
-
-impl Socket {
-    pub fn listens_like_nccl(&self) -> bool {
-        self.backlog == Some(ranksnoop_capture::wire::nccl::BACKLOG)
-    }
-}
 
 /// The processes with a sign of NCCL that could not be chance.
 fn nccl_processes(model: &Model) -> HashSet<ProcessRef> {

@@ -1,7 +1,6 @@
 //! Which processes are ranks, and how far each got.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Duration;
+use std::collections::{BTreeMap, HashMap};
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -9,7 +8,8 @@ use serde::Serialize;
 use super::{Advert, JobRef, Library, Model, Moment, Process, ProcessRef, Protocol, Socket};
 use ranksnoop_capture::{Direction, Message, Rank};
 
-const JUST_BEFORE: Duration = Duration::from_millis(100);
+use crate::adapters::{launchers, store, torch};
+use crate::durations::TOGETHER;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -68,10 +68,13 @@ pub fn identify(model: &mut Model) {
             .into_iter()
             .for_each(|process| published.entry(process).or_default().push(advert));
     }
-    let members: Vec<_> = model
-        .process_refs()
-        .map(|process| member(model, process, published.get(&process).map_or(&[], Vec::as_slice)))
-        .collect();
+    let participants = model.process_refs().filter(|process| takes_part(model, *process));
+    let by_variable = launchers::ranks_by_variable(model, participants);
+    let member_of = |process| {
+        let published = published.get(&process).map_or(&[][..], Vec::as_slice);
+        member(model, process, published, by_variable.get(&process).copied())
+    };
+    let members: Vec<_> = model.process_refs().map(member_of).collect();
     model.processes.iter_mut().zip(members).for_each(|(process, member)| process.member = member);
     dismiss_probes(model);
     for job in model.job_refs() {
@@ -84,7 +87,12 @@ pub fn identify(model: &mut Model) {
         ranks.sort_by_key(|process| {
             (model[*process].member.as_ref().map(|member| member.rank), model[*process].started)
         });
-        model[job].ranks = ranks;
+        let member = |process: &ProcessRef| model[*process].member.as_ref();
+        let current: BTreeMap<_, _> =
+            ranks.iter().filter_map(|process| Some((member(process)?.rank, *process))).collect();
+        let world_size = current.values().filter_map(|process| member(process)?.world_size).max();
+        let job = &mut model[job];
+        (job.ranks, job.current, job.world_size) = (ranks, current, world_size);
     }
 }
 
@@ -94,57 +102,83 @@ pub fn note_start_ups(model: &mut Model) {
     }
 }
 
-/// A script that waits for the master with `nc` or `getent` gives them its rank's variables.
+/// A script that waits for the master with one short process after another gives each its rank's
+/// variables.
 fn dismiss_probes(model: &mut Model) {
-    let seat = |key: ProcessRef| Some((model[key].launch?, model[key].member.as_ref()?.rank));
+    let place = |key: ProcessRef| Some((model[key].launch?, model[key].member.as_ref()?.rank));
+    let mut latest = HashMap::new();
+    for key in model.process_refs() {
+        let known = latest.entry(place(key)).or_insert(model[key].started);
+        *known = model[key].started.max(*known);
+    }
     let is_probe = |key: &ProcessRef| {
         let process = &model[*key];
-        process.exit.is_some()
+        process.member.as_ref().is_some_and(|member| member.joinings.is_empty())
+            && process.exit.is_some_and(|(at, _)| {
+                at <= latest[&place(*key)]
+                    || !process.has_torch() && process.started < latest[&place(*key)]
+            })
             && !process.undecoded
-            && !process.has_torch()
-            && model.sockets_of(*key).all(|socket| socket.messages.is_empty())
+            && (process.attempt().is_none()
+                || !process.has_torch()
+                    && model.sockets_of(*key).all(|socket| socket.messages.is_empty()))
     };
-    let (probes, others): (Vec<_>, Vec<_>) = model.process_refs().partition(is_probe);
-    let taken: HashSet<_> = others.into_iter().filter_map(seat).collect();
-    let dismissed: Vec<_> = probes
-        .into_iter()
-        .filter(|key| seat(*key).is_some_and(|seat| taken.contains(&seat)))
-        .collect();
-    dismissed.into_iter().for_each(|key| model[key].member = None);
+    let probes: Vec<_> = model.process_refs().filter(is_probe).collect();
+    probes.into_iter().for_each(|key| model[key].member = None);
 }
 
-fn member(model: &Model, key: ProcessRef, published: &[&Advert]) -> Option<Member> {
+fn meets(process: &Process, socket: &Socket) -> bool {
+    let at_master = |port: u16| process.port_in("MASTER_PORT") == Some(port);
+    socket.protocol.is_training()
+        || socket.target().is_some_and(|target| at_master(target.port()))
+        || socket.refusal.is_some_and(|refusal| at_master(refusal.address.port()))
+}
+
+/// Shells and helpers inherit a rank's variables, so those alone make no rank.
+fn takes_part(model: &Model, key: ProcessRef) -> bool {
+    let process = &model[key];
+    let master = process.facts.variable("MASTER_ADDR");
+    let looks_for_master = (process.lookups.iter())
+        .any(|(_, lookup)| master.is_some_and(|master| master.eq_ignore_ascii_case(&lookup.name)));
+    let listens_for_nccl =
+        || process.nccl().is_some() && model.peer_listeners(key).next().is_some();
+    process.launch.is_some()
+        && (looks_for_master
+            || model.sockets_of(key).any(|socket| !socket.relays && meets(process, socket))
+            || process.undecoded && listens_for_nccl())
+}
+
+/// Whoever hosts the store that the job's groups use is rank 0, whatever its variables say.
+fn hosts_store(model: &Model, key: ProcessRef) -> bool {
+    let of_groups = |socket: &Socket| {
+        let mut keys = socket.store_requests().flat_map(|request| request.keys);
+        socket.is_inbound() && keys.any(|key| torch::meaning(key) != torch::Key::Other)
+    };
+    !model[key].is_agent
+        && store::count(model, key).is_some()
+        && model.sockets_of(key).any(of_groups)
+}
+
+fn member(
+    model: &Model,
+    key: ProcessRef,
+    published: &[&Advert],
+    by_variable: Option<(Rank, Option<u32>)>,
+) -> Option<Member> {
     let process = &model[key];
     process.launch?;
-    let number = |name| process.facts.variable(name)?.parse::<u32>().ok();
     let sockets = || model.sockets_of(key).filter(|socket| !socket.relays);
-    // Shells and helpers inherit RANK, so the variable alone makes no rank.
-    let meets = |socket: &Socket| {
-        let at_master = |port: u16| number("MASTER_PORT") == Some(port.into());
-        socket.protocol.is_training()
-            || socket.target().is_some_and(|target| at_master(target.port()))
-            || socket.refusal.is_some_and(|refusal| at_master(refusal.address.port()))
-    };
-    let looks_for_master = process.lookups.iter().any(|(_, lookup)| {
-        process
-            .facts
-            .variable("MASTER_ADDR")
-            .is_some_and(|master| master.eq_ignore_ascii_case(&lookup.name))
-    });
-    let takes_part = looks_for_master || sockets().any(meets);
-    let listens_for_nccl = process.nccl().is_some() && model.peer_listeners(key).next().is_some();
-    let by_variable = match process.undecoded && !process.is_torchrun() {
-        true => process.facts.launcher_rank().filter(|_| takes_part || listens_for_nccl),
-        false => {
-            number("RANK").filter(|_| takes_part).map(|rank| (Rank(rank), number("WORLD_SIZE")))
-        }
-    };
     // A rank has another number in each smaller group that it joins.
     let largest =
         published.iter().max_by_key(|advert| (advert.world_size, std::cmp::Reverse(advert.at)));
     let by_wire = largest.and_then(|advert| Some((advert.rank?, advert.world_size)));
-    let (rank, world_size) =
-        by_variable.into_iter().chain(by_wire).max_by_key(|(_, world_size)| *world_size)?;
+    let (rank, world_size) = match (by_variable, by_wire) {
+        // Without a size, a variable still knows better than a group that may be a subgroup.
+        (Some((rank, None)), Some((_, size))) => (rank, size.filter(|size| rank.0 < *size)),
+        (Some(own), Some(stated)) => std::cmp::max_by_key(own, stated, |(_, size)| *size),
+        (Some(only), None) | (None, Some(only)) => only,
+        (None, None) => hosts_store(model, key).then_some((Rank(0), None))?,
+    };
 
     let joinings = joinings(model, key, published);
     let replies = sockets().flat_map(|socket| socket.messages(Direction::Received));
@@ -159,13 +193,14 @@ fn member(model: &Model, key: ProcessRef, published: &[&Advert]) -> Option<Membe
         true => Stage::Connected,
         false => Stage::Published,
     };
-    let dials = sockets().filter(|socket| meets(socket)).filter_map(|socket| socket.dialled);
+    let dials =
+        sockets().filter(|socket| meets(process, socket)).filter_map(|socket| socket.dialled);
     let arrived = dials.min().filter(|_| !process.undecoded).map(|dialled| {
         // The look-up of the master is part of the attempt.
         let waits = model.dns_waits(key);
         waits
             .iter()
-            .find(|wait| wait.from <= dialled && dialled.since(wait.until) < JUST_BEFORE)
+            .find(|wait| wait.from <= dialled && dialled.since(wait.until) < TOGETHER)
             .map_or(dialled, |wait| wait.from)
     });
     let inferred = (process.undecoded && reached == Stage::Connected)
@@ -209,20 +244,37 @@ fn joinings(model: &Model, process: ProcessRef, published: &[&Advert]) -> Vec<Jo
 
 impl Model {
     /// The latest process of each rank. An elastic restart replaces the earlier ones.
-    pub fn current_ranks(&self, job: JobRef) -> BTreeMap<Rank, ProcessRef> {
-        let ranked = self[job]
-            .ranks
-            .iter()
-            .filter_map(|process| Some((self[*process].member.as_ref()?.rank, *process)));
-        ranked.collect()
+    pub fn current_ranks(&self, job: JobRef) -> &BTreeMap<Rank, ProcessRef> {
+        &self[job].current
     }
 
     /// The largest that any captured rank of the latest attempt believes in.
     pub fn world_size(&self, job: JobRef) -> Option<u32> {
-        self.current_ranks(job)
-            .into_values()
-            .filter_map(|process| self[process].member.as_ref()?.world_size)
-            .max()
+        self[job].world_size
+    }
+
+    /// A process that was started as this rank, whether or not it has used a socket yet.
+    pub fn process_of_rank(&self, job: JobRef, rank: Rank) -> Option<ProcessRef> {
+        let was_started_as = |key: &ProcessRef| {
+            let process = &self[*key];
+            process.facts.script.is_some()
+                && !process.is_agent
+                && process.member.is_none()
+                && process
+                    .facts
+                    .launcher_rank()
+                    .is_some_and(|(own, size)| own == rank && size == self.world_size(job))
+                && process.parent.is_none_or(|up| self[up].facts.script != process.facts.script)
+        };
+        let silent = || {
+            self[job]
+                .processes
+                .iter()
+                .copied()
+                .filter(was_started_as)
+                .max_by_key(|key| self[*key].started)
+        };
+        self.current_ranks(job).get(&rank).copied().or_else(silent)
     }
 
     pub fn has_training_traffic(&self, job: JobRef) -> bool {

@@ -4,15 +4,10 @@
 //! one that dials on. That holds whatever diverted the client, and plain NAT has no such pair.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Duration;
 
 use super::{HostRef, Model, Place, ProcessRef, Socket, SocketRef};
+use crate::durations::{LONGEST_RELAY_DELAY, UNANSWERED};
 use ranksnoop_capture::{Direction, Message};
-
-/// How long a relay may take to dial on.
-const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// The same, where only timing ties the two sockets together.
-const SHORT_DELAY: Duration = Duration::from_secs(5);
 
 pub struct RelayPath {
     pub client: Option<SocketRef>,
@@ -170,13 +165,13 @@ fn continues(model: &Model, inbound: &Socket, outbound: &Socket) -> bool {
     // A server that dials itself, even through NAT, relays nothing.
     let to_itself = server
         .is_some_and(|server| server.listener.is_some() && server.listener == inbound.listener);
-    if dialled < arrived || dialled.since(arrived) > LONGEST_DELAY || to_itself {
+    if dialled < arrived || dialled.since(arrived) > LONGEST_RELAY_DELAY || to_itself {
         return false;
     }
     let into_job = server.filter(|server| in_job(model, server) && !in_job(model, inbound));
     let Some(client) = inbound.peer.map(|client| &model[client]) else {
         return into_job.is_some()
-            && dialled.since(arrived) < SHORT_DELAY
+            && dialled.since(arrived) < UNANSWERED
             && is_sent_here(model, inbound);
     };
     let same_port = outbound.target().map(|to| to.port()) == client.target().map(|to| to.port());
@@ -199,7 +194,7 @@ fn continues(model: &Model, inbound: &Socket, outbound: &Socket) -> bool {
         .messages(Direction::Received)
         .map(|(_, heard)| heard)
         .eq(client.messages(Direction::Sent).map(|(_, said)| said));
-    dialled.since(arrived) < SHORT_DELAY
+    dialled.since(arrived) < UNANSWERED
         && size > 0
         && (emptied && one_shot
             || repeated && !client.messages.is_empty() && size == server.bytes.arrived)
@@ -248,7 +243,7 @@ fn unseen(model: &Model) -> Vec<RelayPath> {
             }
             // Somebody acknowledged its bytes, and it was no socket of the host that it dialled.
             (None, Place::Host(host))
-                if client.bytes.acked > 0 && !model[host].has_gap_since(client.opened) =>
+                if client.bytes.acked > 0 && !model[host].may_lack_sockets_since(client.opened) =>
             {
                 clients.entry((host, target)).or_default().push(client);
             }
@@ -261,7 +256,7 @@ fn unseen(model: &Model) -> Vec<RelayPath> {
         };
         let servers: Vec<_> = model.on_port(host, target.port()).filter(orphan).collect();
         let same_bytes = |a: &Socket, b: &Socket| a.bytes.written == b.bytes.arrived;
-        let near = |a: &Socket, b: &Socket| a.opened.distance(b.opened) < SHORT_DELAY;
+        let near = |a: &Socket, b: &Socket| a.opened.distance(b.opened) < UNANSWERED;
         pairs.extend(match_up(&clients, &servers, same_bytes, near));
     }
     pairs.sort();

@@ -36,14 +36,16 @@ pub fn split(captures: &[Capture]) -> Vec<Vec<&Capture>> {
             }
         }
     }
-    if !recorded_again {
+    let strangers = strangers(&captures);
+    if !recorded_again && strangers.is_empty() {
         return vec![captures];
     }
     unite_the_connected(&captures, &mut runs);
 
     // Hosts that never reached each other go with the run that started nearest in time.
     let mut hosts = vec![HashSet::new(); captures.len()];
-    for (host, indexes) in by_host {
+    let apart = by_host.into_values().chain(strangers.into_iter().map(Vec::from));
+    for (host, indexes) in apart.enumerate() {
         indexes.into_iter().for_each(|index| _ = hosts[runs.leader(index)].insert(host));
     }
     let clocks = clock::align(&captures);
@@ -66,6 +68,45 @@ pub fn split(captures: &[Capture]) -> Vec<Vec<&Capture>> {
             .push(captures[index]);
     }
     in_order.into_values().collect()
+}
+
+/// The pairs of captures that each show connections to the other's host, at different times and
+/// with no connection in common. Each is of a run whose other capture is missing.
+fn strangers(captures: &[&Capture]) -> Vec<[usize; 2]> {
+    let mut by_address = HashMap::new();
+    let mut peers = vec![HashSet::new(); captures.len()];
+    for (index, capture) in captures.iter().enumerate() {
+        for event in &capture.events {
+            if let Body::Socket { change: Change::Established { local, remote, .. }, .. } =
+                event.body
+                && local.ip() != remote.ip()
+                && !local.ip().is_loopback()
+            {
+                by_address.insert(local.ip(), index);
+                peers[index].insert(remote.ip());
+            }
+        }
+    }
+    let span = |capture: &Capture| {
+        let start = capture.header.wall_clock.as_nanosecond();
+        let last = capture.events.iter().map(|event| event.t.0).max().unwrap_or(0);
+        (start, start + i128::from(last.saturating_sub(capture.header.t.0)))
+    };
+    let spans: Vec<_> = captures.iter().map(|capture| span(capture)).collect();
+    let calls = peers.iter().enumerate().flat_map(|(index, peers)| {
+        peers.iter().filter_map(|ip| by_address.get(ip)).map(move |other| [index, *other])
+    });
+    let calls: HashSet<_> = calls.collect();
+    let mut pairs: Vec<_> = (calls.iter().copied())
+        .filter(|[a, b]| spans[*a].1 < spans[*b].0 && calls.contains(&[*b, *a]))
+        .collect();
+    if !pairs.is_empty() {
+        let mut connected = Sets::singletons(captures.len());
+        unite_the_connected(captures, &mut connected);
+        pairs.retain(|[a, b]| connected.leader(*a) != connected.leader(*b));
+    }
+    pairs.sort_unstable();
+    pairs
 }
 
 fn unite_the_connected(captures: &[&Capture], runs: &mut Sets) {

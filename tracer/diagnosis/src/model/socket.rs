@@ -4,11 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::{Burst, HostRef, Moment, ProcessRef, Protocol, SocketRef};
+use crate::durations::TIME_WAIT;
 use ranksnoop_capture::{
-    Bytes, Change, Direction, Errno, Message, Movement, Options, SocketId, Stall, TcpState,
+    Bytes, Change, Direction, Errno, Manner, Message, Movement, Options, SocketId, Stall, TcpState,
 };
-
-const TIME_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Socket {
     pub key: SocketRef,
@@ -39,6 +38,7 @@ pub struct Socket {
     /// For a listener that has had connections waiting.
     pub queue: Option<Queue>,
     pub dialled: Option<Moment>,
+    pub dialled_as: Manner,
     pub established: Option<Moment>,
     pub sequence: Option<(u32, u32)>,
     pub accepted: Option<Moment>,
@@ -118,6 +118,7 @@ impl Socket {
             listening: None,
             backlog: None,
             dialled: None,
+            dialled_as: Manner::default(),
             established: None,
             sequence: None,
             accepted: None,
@@ -215,11 +216,6 @@ impl Socket {
             .map(|entry| (entry.0, &entry.2))
     }
 
-    /// Whether it has answered as a store, or been answered by one.
-    pub fn has_store_reply(&self, direction: Direction) -> bool {
-        self.messages(direction).any(|(_, message)| matches!(message, Message::StoreReply { .. }))
-    }
-
     /// From when until when it, or its TIME_WAIT entry, kept others from its port.
     pub fn holds_port(&self) -> Option<(Moment, Moment)> {
         let from = self
@@ -280,7 +276,8 @@ impl Socket {
                 (self.dialled, self.remote, self.state) =
                     (Some(at), Some(remote), TcpState::SynSent);
             }
-            Change::Connect { asked, local, errno, .. } => {
+            Change::Connect { asked, local, errno, manner, .. } => {
+                self.dialled_as = manner;
                 self.asked.get_or_insert(asked);
                 // No route, say: the call fails before there is a SYN.
                 self.dialled.get_or_insert(at);

@@ -16,6 +16,7 @@ fn host(boot_id: &str, addresses: &[&str], more: &[Value]) -> Capture {
         events: serde_json::from_value(events).unwrap(),
         cut_off: false,
         damaged: false,
+        retired: None,
     }
 }
 

@@ -1,27 +1,22 @@
 //! One line for a start-up that is taking its time.
 
-use std::time::Duration;
-
+use crate::durations::NOTICEABLE;
 use crate::model::{JobRef, Library, Model};
 use crate::rules::words;
-
-/// Ranks that come within this of each other need no comment.
-const NOTICEABLE: Duration = Duration::from_secs(2);
+use crate::waits::On;
 
 pub fn of(model: &Model, job: JobRef) -> Option<String> {
-    model.unfinished_gatherings().iter().filter(|gathering| gathering.job == job).find_map(
-        |gathering| {
-            let waited = model[gathering.meeting_point?.host]
-                .watched_until
-                .since(gathering.arrivals.first()?.at);
-            let (world_size, absent) = gathering.absent(model).filter(|_| waited >= NOTICEABLE)?;
-            let place =
-                if gathering.library == Library::Gloo { "the store" } else { "NCCL's root" };
-            Some(format!(
-                "{}/{world_size} ranks reached {place}; waiting for {}",
-                world_size as usize - absent.len(),
-                words::ranges(absent)
-            ))
-        },
-    )
+    let root = model.root(job).filter(|root| root.wait.lasted(model) >= NOTICEABLE)?;
+    let (absent, size) = (root.suspects.named()?, model.world_size(job)?);
+    let place = match root.wait.on {
+        On::Group(index) if !model.groups[index].is_world(model) => return None,
+        On::Group(index) if model.groups[index].library == Library::Nccl => "NCCL's root",
+        On::Group(_) | On::StoreClients => "the store",
+        _ => return None,
+    };
+    let came = (size as usize).saturating_sub(absent.len());
+    Some(format!(
+        "{came}/{size} ranks reached {place}; waiting for {}",
+        words::ranges(absent.iter().copied())
+    ))
 }

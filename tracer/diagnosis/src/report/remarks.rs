@@ -1,19 +1,20 @@
 //! What the captures could not show, and where to look next.
 
-use std::time::Duration;
-
 use super::{Fate, Verdict};
+use crate::durations::{NOTICEABLE, SILENT};
 use crate::model::{JobRef, Model, Progress, Socket};
 use crate::rules::{dials, words};
 use ranksnoop_capture::{Depth, Errno, LossStage, hands_off};
 
-/// A job that was attached to may simply be at work, unless it has been silent this long.
-const SILENT: Duration = Duration::from_secs(5);
+const MOST_WAITS: usize = 6;
 
 pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<String> {
     let mut remarks = Vec::from_iter(gaps(model));
     if verdict == Verdict::Faults {
         return remarks;
+    }
+    if verdict == Verdict::Inconclusive {
+        remarks.extend(open_waits(model));
     }
     let handed_off = model
         .processes
@@ -38,6 +39,19 @@ pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<S
     remarks
 }
 
+/// Who waits for what, although no rule knows why.
+fn open_waits(model: &Model) -> impl Iterator<Item = String> {
+    let mut waits: Vec<_> =
+        model.waits.iter().filter(|wait| wait.lasted(model) >= NOTICEABLE).collect();
+    waits.sort_by_key(|wait| wait.since);
+    waits.into_iter().take(MOST_WAITS).map(|wait| {
+        let socket = &model[wait.socket];
+        let error =
+            socket.dial_error().map_or(String::new(), |(_, errno)| format!(", and got {errno}"));
+        format!("on {}, {}{error}", model[socket.host].name, wait.describe(model))
+    })
+}
+
 fn gaps(model: &Model) -> impl Iterator<Item = String> {
     let at_depth = |depth| model.hosts.iter().any(|host| host.depth == depth);
     let older = model
@@ -46,6 +60,7 @@ fn gaps(model: &Model) -> impl Iterator<Item = String> {
         .any(|process| process.undecoded && model.predates_recording(process));
     let remarks = [
         (model.cut_off, "a capture ends early: its recorder is still running or was killed, or the file is damaged".into()),
+        (model.retired_sockets > 0, format!("{} from the middle of the run, all closed, are in the captures and not in this report", words::count(model.retired_sockets, "socket"))),
         (older, "history is missing: messages, failed calls, closed sockets and processes that ended before the attachment. Stages are inferred from sockets".into()),
         (at_depth(Depth::Light), "--light sees no messages, failed binds or DNS, so it cannot name a taken port, a missing rank, a look-up or a descriptor limit".into()),
         (at_depth(Depth::Snapshots), "without eBPF, what lasts under a second is not seen; without root, nor are firewall rules or other users' processes".into()),
@@ -66,9 +81,7 @@ fn loss(stage: LossStage, count: u64) -> String {
         LossStage::UnreadableBuffer => "could not be recorded: a call's bytes could not be read",
         LossStage::SkippedProgram => "could not be recorded: the kernel skipped a hook",
         LossStage::SizeLimit => "between the start-up and the end did not fit the size limit",
-        LossStage::LiveDiagnosis => {
-            "between the start-up and the end had no part in this diagnosis. `ranksnoop report` reads the whole capture"
-        }
+
         LossStage::Unknown => "could not be recorded",
     };
     format!("{} {fate}", words::count(count, "event"))

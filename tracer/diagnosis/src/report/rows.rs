@@ -130,16 +130,13 @@ fn uncaptured(
 }
 
 pub(super) fn absent_rows(model: &Model) -> Vec<AbsentRow> {
-    let (mut rows, mut listed) = (Vec::new(), HashSet::new());
-    for gathering in model.unfinished_gatherings() {
-        if let Some((_, absent)) = gathering.absent(model).filter(|_| listed.insert(gathering.job))
-        {
-            let captured = model.current_ranks(gathering.job);
-            let unknown = absent.into_iter().filter(|rank| !captured.contains_key(rank));
-            rows.extend(
-                unknown.map(|rank| AbsentRow { job: model[gathering.job].name.clone(), rank }),
-            );
-        }
+    let mut rows = Vec::new();
+    for (job, root) in model.job_refs().filter_map(|job| Some((job, model.root(job)?))) {
+        let heard: HashSet<_> = model[job].uncaptured.iter().map(|one| one.rank).collect();
+        let is_unknown =
+            |rank: &&Rank| !model.current_ranks(job).contains_key(rank) && !heard.contains(rank);
+        let unknown = root.suspects.named().into_iter().flatten().filter(is_unknown);
+        rows.extend(unknown.map(|rank| AbsentRow { job: model[job].name.clone(), rank: *rank }));
     }
     rows
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::model::{JobRef, Joining, Library, Model, Moment, Wait};
+use crate::model::{DnsWait, JobRef, Joining, Library, Model, Moment};
 use crate::rules::words;
 use ranksnoop_capture::Rank;
 
@@ -71,7 +71,7 @@ pub fn of(model: &Model, job: JobRef) -> Option<Startup> {
             .dns_waits(process)
             .iter()
             .filter(|wait| wait.until > from && wait.from < until)
-            .map(|wait: &Wait| wait.until.min(until).since(wait.from.max(from)))
+            .map(|wait: &DnsWait| wait.until.min(until).since(wait.from.max(from)))
             .sum()
     };
     let resolving = members()

@@ -5,6 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::durations::{LATE, NOTICEABLE};
 use crate::model::{Ending, JobRef, Model, Moment, ProcessRef, Progress, Request};
 use crate::rules::words;
 
@@ -147,7 +148,14 @@ fn how_ranks_ended(model: &Model, endings: &[(ProcessRef, Ending)]) -> String {
 
 /// For captures in which no fault was found. `started` says what started up, and over what.
 pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> (Verdict, String) {
-    let doubt = if jobs.is_empty() {
+    let stuck = model
+        .waits
+        .iter()
+        .filter(|wait| wait.lasted(model) >= NOTICEABLE)
+        .min_by_key(|wait| wait.since);
+    let doubt = if let Some(wait) = stuck.filter(|_| jobs.is_empty()) {
+        format!("{}, and no known fault explains it", wait.describe(model))
+    } else if jobs.is_empty() {
         "no NCCL, Gloo or TCPStore traffic was seen".into()
     } else if let Some((job, _)) = jobs.iter().find(|(job, _)| !model.started_up(*job)) {
         format!(
@@ -158,6 +166,12 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
         jobs.iter().find_map(|(job, fate)| Some((job, fate.doubt()?)))
     {
         format!("{} started up, and {doubt}; no known fault explains it", model[*job].name)
+    } else if let Some(wait) = jobs
+        .iter()
+        .find_map(|(job, _)| Some(model.root(*job)?.wait))
+        .filter(|wait| wait.lasted(model) >= LATE)
+    {
+        format!("{}, while other ranks went on", wait.describe(model))
     } else if model.cut_off || jobs.iter().any(|(job, _)| start_up_has_gaps(model, *job)) {
         "no fault was seen, but the recording is incomplete".into()
     } else {
@@ -184,7 +198,7 @@ fn start_up_has_gaps(model: &Model, job: JobRef) -> bool {
 }
 
 fn stragglers(model: &Model, job: JobRef) -> String {
-    let mut ranks = model.current_ranks(job);
+    let mut ranks = model.current_ranks(job).clone();
     ranks.retain(|_, process| !model[*process].is_connected());
     if ranks.is_empty() {
         String::new()

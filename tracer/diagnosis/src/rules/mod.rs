@@ -49,6 +49,8 @@ const CAUSES: &[Rule] = &[
     addresses::address_family_mismatch::RULE,
     addresses::name_unresolved::RULE,
     addresses::dns_stall::RULE,
+    addresses::no_interface::RULE,
+    addresses::stale_address::RULE,
     ports::port_in_use::RULE,
     ports::port_race::RULE,
     ports::port_shared::RULE,

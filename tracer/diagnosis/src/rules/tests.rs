@@ -15,7 +15,9 @@ fn in_repository(path: &str) -> PathBuf {
 }
 
 fn stored(case: &str) -> Vec<Capture> {
-    capture::load(&[in_repository("tests/captures/format-1").join(case)]).unwrap().captures
+    capture::load(&[in_repository("tests/captures/format-1").join(case)], capture::Extent::Whole)
+        .unwrap()
+        .captures
 }
 
 fn cases() -> Vec<String> {

@@ -137,8 +137,8 @@ pub fn percent(share: f64) -> String {
 
 /// How to give this process another address for its master. torchrun overwrites `MASTER_ADDR`.
 pub fn master_setting(model: &Model, process: ProcessRef, ip: IpAddr) -> String {
-    let agent =
-        model.lineage(process).map(|one| &model[one].facts).find(|facts| facts.is_torchrun());
+    let agent = model.lineage(process).map(|one| &model[one]).find(|one| one.is_torchrun());
+    let agent = agent.map(|agent| &agent.facts);
     match agent.map(|agent| (agent.flags.contains_key("rdzv-endpoint"), agent.meeting_place())) {
         Some((true, Some((_, port)))) => format!("--rdzv-endpoint={}", SocketAddr::new(ip, port)),
         Some(_) => format!("--master-addr={ip}"),

@@ -8,8 +8,8 @@ use super::{Sockets, Tracked, Tuple, event};
 use crate::parse::{address, tcp_state};
 use ranksnoop_capture::wire::{self, Chunk, Side};
 use ranksnoop_capture::{
-    Bytes, Change, Direction, Errno, Event, FailedCall, HostTime, Netns, Options, ProcessId,
-    SocketId, TcpState,
+    Bytes, Change, Direction, Errno, Event, FailedCall, HostTime, Manner, Netns, Options,
+    ProcessId, SocketId, TcpState,
 };
 
 /// The bit of `skc_flags` that is set when the peer's FIN arrives.
@@ -70,11 +70,10 @@ impl Sockets {
             (Kind::Connect, Some(process)) => {
                 let errno = errno.filter(|errno| errno.0 != libc::EINPROGRESS && errno.0 < 512);
                 let polling = matches!(record.errno, libc::EALREADY | libc::EISCONN);
-                asked.filter(|_| !polling).map(|asked| Change::Connect {
-                    process,
-                    asked,
-                    local,
-                    errno,
+                asked.filter(|_| !polling).map(|asked| {
+                    let mapped = i32::from(record.family) == libc::AF_INET6 && asked.is_ipv4();
+                    let manner = Manner { mapped, main_thread: mapped && record.argument != 0 };
+                    Change::Connect { process, asked, local, errno, manner }
                 })
             }
             (Kind::Accept, Some(process)) if errno.is_none() => {

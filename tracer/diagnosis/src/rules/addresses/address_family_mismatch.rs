@@ -1,7 +1,7 @@
 use std::net::IpAddr;
 
 use super::interface_advice::{self, AffectedHosts};
-use crate::model::{Advert, Gathering, Library, Model, Place, is_link_local};
+use crate::model::{Advert, Group, Library, Model, Place, is_link_local};
 use crate::rules::dials::{self, Attempt};
 use crate::rules::{Evidence, Finding, Severity, by_job, patience, words};
 use ranksnoop_capture::Errno;
@@ -24,10 +24,8 @@ rule! {
 }
 
 fn check(model: &Model) -> Vec<Finding> {
-    let groups = model
-        .unfinished_gatherings()
-        .into_iter()
-        .filter_map(|gathering| Some((gathering.job, mixed_group(model, &gathering)?)));
+    let groups =
+        model.groups.iter().filter_map(|group| Some((group.job, mixed_group(model, group)?)));
     let mut attempts = dials::in_vain(model);
     attempts.retain(|one| model[one.owner].meets_at(one.target.port()));
     let served = model.reached_ports();
@@ -41,14 +39,14 @@ fn family(ip: IpAddr) -> &'static str {
     if ip.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
-fn mixed_group(model: &Model, gathering: &Gathering) -> Option<Finding> {
+fn mixed_group(model: &Model, group: &Group) -> Option<Finding> {
     // A loopback address is a fault of its own, whatever its family.
-    let routable = gathering
+    let routable = group
         .arrivals
         .iter()
         .filter(|advert| advert.library == Library::Gloo && !advert.address.ip().is_loopback());
     let (four, six): (Vec<&Advert>, Vec<_>) = routable.partition(|advert| advert.address.is_ipv4());
-    let witnesses = [*four.first()?, *six.first().filter(|_| !model.succeeded(gathering.job))?];
+    let witnesses = [*four.first()?, *six.first().filter(|_| !model.succeeded(group.job))?];
     let ranks = |adverts: &[&Advert]| words::ranks(adverts.iter().filter_map(|advert| advert.rank));
     let summary = format!(
         "one Gloo group has IPv4 addresses for {} and IPv6 addresses for {}",
@@ -57,7 +55,7 @@ fn mixed_group(model: &Model, gathering: &Gathering) -> Option<Finding> {
     );
     let mut finding = Finding::new(
         model,
-        gathering.job,
+        group.job,
         witnesses[0].at.max(witnesses[1].at),
         Severity::Error,
         summary,
@@ -85,9 +83,7 @@ fn mixed_group(model: &Model, gathering: &Gathering) -> Option<Finding> {
     );
 
     finding.fix = match seen_on.local.is_ipv4() {
-        true => {
-            interface_advice::fix(model, gathering.job, &[Library::Gloo], &affected, seen_on.host)
-        }
+        true => interface_advice::fix(model, group.job, &[Library::Gloo], &affected, seen_on.host),
         false => format!(
             "on {}, leave GLOO_SOCKET_IFNAME unset and map the host's own name to its IPv6 address in /etc/hosts",
             words::list(finding.hosts.clone())

@@ -1,7 +1,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::model::{JobRef, Model, Place, ProcessRef, Wait};
+use crate::durations::{LONG_LOOKUP, NOTICEABLE, SLOW_LOOKUP};
+use crate::model::{DnsWait, JobRef, Model, Place, ProcessRef};
 use crate::rules::{Finding, Severity, by_job, words};
 use ranksnoop_capture::{Question, Resolution};
 
@@ -22,14 +23,9 @@ rule! {
     DnsStall
 }
 
-const SLOW: Duration = Duration::from_millis(500);
-const WORTH_SAYING: Duration = Duration::from_secs(2);
-/// A wait that is still going on is announced from this length.
-const LONG: Duration = Duration::from_secs(20);
-
 struct Case<'a> {
     process: ProcessRef,
-    waits: Vec<Wait<'a>>,
+    waits: Vec<DnsWait<'a>>,
     cost: Duration,
 }
 
@@ -44,19 +40,19 @@ fn case(model: &Model, process: ProcessRef) -> Option<Case<'_>> {
     let connected = model[process].member.as_ref().and_then(|member| member.first_connected);
     let mut waits = model.dns_waits(process);
     // A name that is never found is `name-unresolved`.
-    let led_on = |wait: &Wait| {
+    let led_on = |wait: &DnsWait| {
         wait.first.question == Question::Reverse
             || model
                 .sockets_of(process)
                 .any(|socket| socket.bound.or(socket.dialled) > Some(wait.from))
     };
     waits.retain(|wait| {
-        wait.length() >= SLOW
+        wait.length() >= SLOW_LOOKUP
             && connected.is_none_or(|connected| wait.from < connected)
             && led_on(wait)
     });
-    let cost = waits.iter().map(Wait::length).sum();
-    (cost >= WORTH_SAYING).then_some(Case { process, waits, cost })
+    let cost = waits.iter().map(DnsWait::length).sum();
+    (cost >= NOTICEABLE).then_some(Case { process, waits, cost })
 }
 
 fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
@@ -66,8 +62,9 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
         .launch
         .and_then(|launch| model[launch].timed_out)
         .or(own.exit.filter(|_| !own.succeeded()).map(|(at, _)| at));
-    let cut_short = stopped
-        .is_some_and(|at| waits.iter().any(|wait| wait.from <= at && at <= wait.until + SLOW));
+    let cut_short = stopped.is_some_and(|at| {
+        waits.iter().any(|wait| wait.from <= at && at <= wait.until + SLOW_LOOKUP)
+    });
     let severity =
         if cut_short && !model.started_up(job) { Severity::Error } else { Severity::Note };
     let summary = format!(
@@ -77,7 +74,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     );
     let mut finding = Finding::new(model, job, first.from, severity, summary);
     finding.passing =
-        *cost >= LONG || model.last_seen(*process).since(waits.last()?.until) >= WORTH_SAYING;
+        *cost >= LONG_LOOKUP || model.last_seen(*process).since(waits.last()?.until) >= NOTICEABLE;
     for wait in waits.iter().take(3) {
         let what =
             if wait.first.question == Question::Reverse { "the name of" } else { "the address of" };

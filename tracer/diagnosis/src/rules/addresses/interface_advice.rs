@@ -21,20 +21,6 @@ pub fn working_connection(model: &Model, job: JobRef, host: HostRef) -> Option<&
     sockets.filter(leaves_host).min_by_key(|socket| (!socket.protocol.is_training(), socket.opened))
 }
 
-/// Whether an interface setting allows an interface. In NCCL's syntax, of which Gloo's is a part,
-/// names are prefixes unless `=` comes first, and `^` excludes.
-pub fn selects(setting: &str, interface: &str) -> bool {
-    let names = setting.trim_start_matches('^');
-    let matches = |name: &str| {
-        if names.starts_with('=') {
-            name == interface
-        } else {
-            !name.is_empty() && interface.starts_with(name)
-        }
-    };
-    names.trim_start_matches('=').split(',').any(matches) != setting.starts_with('^')
-}
-
 /// The interface for `host`, and the reason to believe in it.
 fn choose(model: &Model, job: JobRef, key: HostRef) -> Option<(&Interface, String)> {
     let host = &model[key];

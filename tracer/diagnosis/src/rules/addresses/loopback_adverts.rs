@@ -1,16 +1,14 @@
 //! For `loopback-advertised`: the fault as the published addresses show it.
 
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::net::SocketAddr;
 
 use super::interface_advice;
 use super::loopback_advertised::Case;
+use crate::adapters::gloo::dialling_order;
+use crate::durations::RECOVERY;
 use crate::model::{Advert, Library, Model, Place, Socket};
 use crate::rules::Confidence;
 use crate::rules::limits::ports_exhausted;
-
-/// A peer dials as soon as it has read the address.
-pub(super) const DIAL_TIME: Duration = Duration::from_secs(3);
 
 pub(super) fn case<'a>(
     model: &'a Model,
@@ -46,11 +44,11 @@ pub(super) fn case<'a>(
         // NCCL dials every address that it is given.
         Library::Nccl => Some(Confidence::proven_if(origin.is_some())),
         Library::Gloo => match others()
-            .filter(|other| gloo_order(other.address) > gloo_order(address))
+            .filter(|other| dialling_order(other.address) > dialling_order(address))
             .map(|other| other.at)
             .min()
         {
-            Some(met) if model[seen_at].watched_until.since(met.max(advert.at)) < DIAL_TIME => {
+            Some(met) if model[seen_at].watched_until.since(met.max(advert.at)) < RECOVERY => {
                 return None;
             }
             met => met.map(|_| Confidence::Likely),
@@ -67,11 +65,6 @@ pub(super) fn case<'a>(
         harm,
         grounds: None,
     })
-}
-
-/// Gloo compares addresses as bytes, then ports as they lie in memory. The greater one dials.
-fn gloo_order(address: SocketAddr) -> (IpAddr, u16) {
-    (address.ip(), address.port().swap_bytes())
 }
 
 /// The attempts to reach `address` from hosts other than its own.

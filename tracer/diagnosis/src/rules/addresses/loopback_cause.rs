@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::interface_advice::selects;
+use crate::adapters::nccl::selects;
 use crate::model::{Host, Library, Model, Process};
 use ranksnoop_capture::HostsLine;
 

@@ -1,14 +1,11 @@
 //! For `loopback-advertised`: ranks that a snapshot finds waiting for their peers on loopback.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::time::Duration;
 
 use super::interface_advice::working_connection;
+use crate::durations::RECOVERY;
 use crate::model::{JobRef, Library, Model, ProcessRef, Protocol, Socket, Stage};
 use crate::rules::words;
-
-/// A rank connects to its peers well within this.
-const SETTLED: Duration = Duration::from_secs(3);
 
 pub struct Waiter<'a> {
     pub job: JobRef,
@@ -49,7 +46,7 @@ fn waiter(model: &Model, key: ProcessRef) -> Option<Waiter<'_>> {
         .filter(|socket| socket.remote.is_some())
         .map(|socket| socket.opened - socket.idle)
         .max();
-    if model.last_seen(key).since(stirred.unwrap_or(listener.opened)) < SETTLED {
+    if model.last_seen(key).since(stirred.unwrap_or(listener.opened)) < RECOVERY {
         return None;
     }
 

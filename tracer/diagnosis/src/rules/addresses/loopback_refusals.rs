@@ -1,15 +1,11 @@
 //! For `loopback-advertised`: the fault as refused connections alone show it.
 
-use std::time::Duration;
-
 use super::loopback_advertised::Case;
-use super::loopback_adverts::{DIAL_TIME, victims};
+use super::loopback_adverts::victims;
+use crate::durations::{LONGEST_APART, RECOVERY};
 use crate::model::{Library, Model, Moment, Place, Socket};
 use crate::rules::Confidence;
 use ranksnoop_capture::{Direction, Errno, Message};
-
-/// How far apart two hosts' clocks may be when no connection has aligned them.
-const CLOCK_SLACK: Duration = Duration::from_secs(600);
 
 /// For an unknown version, or an NCCL id passed by file or MPI.
 pub(super) fn case<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Library>, Case<'a>)> {
@@ -35,7 +31,7 @@ pub(super) fn case<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Lib
     };
     // An NCCL rank opens two listeners and at once dials the root.
     let just_opened = |socket: &&Socket| {
-        socket.listens_like_nccl() && socket.opened <= at && at.since(socket.opened) < DIAL_TIME
+        socket.listens_like_nccl() && socket.opened <= at && at.since(socket.opened) < RECOVERY
     };
     let own: Vec<_> = model.sockets_of(owner).filter(just_opened).collect();
     let checking_in = own.len() >= 2 && own.iter().all(|socket| !socket.local.ip().is_loopback());
@@ -44,8 +40,8 @@ pub(super) fn case<'a>(model: &'a Model, dial: &'a Socket) -> Option<(Option<Lib
         let related = model.job_of_socket(listener) == model.job_of(owner)
             || own.len() >= 2 && awaits_check_ins(listener)
             || waits_undecoded(listener) && model[owner].nccl().is_some();
-        let open = listener.opened <= at + CLOCK_SLACK
-            && listener.closed.is_none_or(|closed| closed + CLOCK_SLACK >= at);
+        let open = listener.opened <= at + LONGEST_APART
+            && listener.closed.is_none_or(|closed| closed + LONGEST_APART >= at);
         related
             && open
             && listener.local == address

@@ -9,4 +9,6 @@ pub mod loopback_cause;
 pub mod loopback_listeners;
 pub mod loopback_refusals;
 pub mod name_unresolved;
+pub mod no_interface;
+pub mod stale_address;
 pub mod unreachable_address;

@@ -2,6 +2,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::stalls::{self, Stalled};
+use crate::durations::{CLOCK_ERROR, CUT, IDLE};
 use crate::model::{JobRef, Model, Socket};
 use crate::rules::{Confidence, Finding, Severity, by_job, words};
 
@@ -21,18 +22,11 @@ rule! {
     ConnectionCut
 }
 
-const STALLED: Duration = Duration::from_secs(10);
-/// Covers the error of aligned clocks, and a reset's time on the way.
-const MARGIN: Duration = Duration::from_millis(500);
-/// No device forgets a connection sooner than this by default.
-const IDLE: Duration = Duration::from_secs(30);
-
 fn check(model: &Model) -> Vec<Finding> {
     let (large, other): (Vec<_>, Vec<_>) =
         stalls::all(model).partition(|(_, one)| one.began_with_large_packets());
     let black_holes: HashSet<_> = large.into_iter().map(|(job, _)| job).collect();
-    let stalled =
-        other.iter().filter(|(job, one)| one.lasted >= STALLED && !black_holes.contains(job));
+    let stalled = other.iter().filter(|(job, one)| one.lasted >= CUT && !black_holes.contains(job));
     let dropped = stalled.filter_map(|(job, one)| Some((*job, dropped(model, *job, one)?)));
     let reset =
         model.sockets.iter().filter(|socket| socket.protocol.is_training()).filter_map(|socket| {
@@ -56,13 +50,14 @@ fn forged_reset(model: &Model, job: JobRef, socket: &Socket) -> Option<Finding> 
     })?;
     let peer = &model[socket.peer.filter(|_| socket.peer == socket.counterpart)?];
     let open = peer.finished.is_none_or(|finished| finished > at)
-        && (peer.reset_received.is_some() || peer.closed.is_none_or(|closed| closed > at + MARGIN));
-    let seen = |end: &Socket| !model[end.host].was_blind(end.opened, at + MARGIN);
+        && (peer.reset_received.is_some()
+            || peer.closed.is_none_or(|closed| closed > at + CLOCK_ERROR));
+    let seen = |end: &Socket| !model[end.host].was_blind(end.opened, at + CLOCK_ERROR);
     let watched = seen(peer)
         && seen(socket)
-        && (peer.closed.is_some() || model[peer.host].watched_until > at + MARGIN);
+        && (peer.closed.is_some() || model[peer.host].watched_until > at + CLOCK_ERROR);
     // The second reset may be the first one's honest consequence.
-    let own_doing = peer.reset_sent.is_some_and(|sent| sent < at + MARGIN)
+    let own_doing = peer.reset_sent.is_some_and(|sent| sent < at + CLOCK_ERROR)
         || socket.reset_sent.is_some_and(|sent| sent <= at);
     if !open || !watched || own_doing || peer.host == socket.host {
         return None;
@@ -90,11 +85,8 @@ fn dropped(model: &Model, job: JobRef, stalled: &Stalled) -> Option<Finding> {
     let (socket, until) = (stalled.socket, stalled.since + stalled.lasted);
     let far = words::place(model, model.far_place(socket)?);
     let alive = |peer: &&Socket| {
-        model[peer.host].watched_until >= stalled.since + STALLED / 2
-            && peer
-                .finished
-                .or(peer.closed)
-                .is_none_or(|closed| closed > stalled.since + STALLED / 2)
+        model[peer.host].watched_until >= stalled.since + CUT / 2
+            && peer.finished.or(peer.closed).is_none_or(|closed| closed > stalled.since + CUT / 2)
     };
     let peer = socket.peer.map(|peer| &model[peer]).filter(alive);
     let what = if peer.is_some() {

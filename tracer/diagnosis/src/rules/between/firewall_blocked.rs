@@ -1,9 +1,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use crate::durations::RECOVERY;
 use crate::model::{Model, Place};
 use crate::rules::dials::{self, Attempt};
-use crate::rules::patience::RECOVERY;
 use crate::rules::{Confidence, Finding, Severity, by_job, words};
 use ranksnoop_capture::Errno;
 

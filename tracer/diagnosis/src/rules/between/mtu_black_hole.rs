@@ -1,6 +1,5 @@
-use std::time::Duration;
-
 use super::stalls::{self, Stalled};
+use crate::durations::UNANSWERED;
 use crate::model::{JobRef, Model};
 use crate::rules::words::{self, count, shell_word};
 use crate::rules::{Confidence, Finding, Severity, by_job};
@@ -22,14 +21,13 @@ rule! {
     MtuBlackHole
 }
 
-const STALLED: Duration = Duration::from_secs(5);
 const ETHERNET: u32 = 1500;
 /// The least that IPv6 allows, and enough room for any tunnel's headers.
 const SAFE: u32 = 1280;
 
 fn check(model: &Model) -> Vec<Finding> {
     let stalled = stalls::all(model)
-        .filter(|(_, one)| one.lasted >= STALLED && one.began_with_large_packets());
+        .filter(|(_, one)| one.lasted >= UNANSWERED && one.began_with_large_packets());
     by_job(stalled).filter_map(|(job, stalled)| finding(model, job, &stalled)).collect()
 }
 

@@ -1,18 +1,10 @@
 //! What `early-message-lost` and `connection-intercepted` share: whether a relay path lost bytes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
 
+use crate::durations::{DYING, SETTLED, UNANSWERED};
 use crate::model::{HostRef, JobRef, Model, Moment, Place, RelayPath, Socket, diverted};
 use crate::rules::words;
-
-/// After the receiver saw the end, time for the counters of other connections to be sampled.
-const SETTLED: Duration = Duration::from_secs(2);
-/// How long bytes may sit in a relay before they count as lost.
-const OVERDUE: Duration = Duration::from_secs(5);
-
-/// A close this shortly before a failure is part of it.
-const DYING: Duration = Duration::from_micros(100);
 
 /// One direction of a relay path in which fewer bytes came out than went in.
 pub struct Loss<'a> {
@@ -152,7 +144,8 @@ fn loss<'a>(model: &'a Model, relay_path: &'a RelayPath, from_client: bool) -> O
         ended.is_none()
             && (far.relays && far.bytes.acked < delivered || far.bytes.read < far.bytes.arrived)
     });
-    if delivered >= written || unwanted || !comparable || moving {
+    let retired = model.hosts.iter().any(|host| host.retired_until >= Some(sender.opened));
+    if delivered >= written || retired || unwanted || !comparable || moving {
         return None;
     }
     if receiver.is_none() && !destination_heard_nothing(model, sender) {
@@ -166,7 +159,7 @@ fn loss<'a>(model: &'a Model, relay_path: &'a RelayPath, from_client: bool) -> O
     let due = if ended.is_some() && receiver.is_some() {
         over || waited >= SETTLED
     } else {
-        waited >= OVERDUE
+        waited >= UNANSWERED
     };
     // Only timing ties together the two sockets of a forwarder that the client dialled knowingly.
     let certain = ended.is_some()

@@ -1,8 +1,7 @@
 use std::collections::HashSet;
-use std::time::Duration;
 
+use crate::durations::{AT_ONCE, RECOVERY};
 use crate::model::{JobRef, Model, Moment, Place, Protocol, Socket};
-use crate::rules::patience::RECOVERY;
 use crate::rules::words::{self, count};
 use crate::rules::{Confidence, Finding, Severity, by_job};
 use ranksnoop_capture::{Direction, Message, Status};
@@ -22,9 +21,6 @@ rule! {
     /// **Fix.** Keep the scanner off the job's hosts while it starts, or off the ephemeral ports.
     StrayConnection
 }
-
-/// A listener that reacts to a caller does so within this.
-const AT_ONCE: Duration = Duration::from_secs(1);
 
 struct Stray<'a> {
     socket: &'a Socket,
@@ -86,6 +82,7 @@ fn is_stranger(model: &Model, job: JobRef, socket: &Socket) -> bool {
     // A rank's first bytes may be on their way.
     if socket.end_of_input().is_none()
         && model[socket.host].watched_until.since(socket.opened) < RECOVERY
+        || model[socket.host].retired_until >= Some(socket.opened)
         || model[socket.host].has_gap(Moment::LONG_AGO, socket.closed.unwrap_or(Moment::NEVER))
     {
         return false;

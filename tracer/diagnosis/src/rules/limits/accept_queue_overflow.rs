@@ -1,5 +1,5 @@
+use crate::durations::RECOVERY;
 use crate::model::{JobRef, Model, Socket};
-use crate::rules::patience::RECOVERY;
 use crate::rules::words::{self, count};
 use crate::rules::{Finding, Severity, by_job};
 

@@ -1,5 +1,4 @@
-use std::time::Duration;
-
+use crate::durations::AT_ONCE;
 use crate::model::{JobRef, Model, ProcessRef, Shortage, Socket};
 use crate::rules::words::{self, count};
 use crate::rules::{Finding, Severity, by_job, patience};
@@ -20,9 +19,6 @@ rule! {
     DescriptorLimit
 }
 
-/// A store that has no descriptor left accepts a caller only to close it again.
-const KEPT: Duration = Duration::from_secs(1);
-
 fn check(model: &Model) -> Vec<Finding> {
     let short = model.process_refs().filter(|process| !model[*process].shortages.is_empty());
     let cases = short
@@ -35,7 +31,8 @@ fn severity(model: &Model, process: ProcessRef) -> Option<Severity> {
     let kept = |socket: &Socket| {
         let got = socket.accepted.or(socket.bound).or(socket.dialled).filter(|got| *got > last);
         got.is_some_and(|got| {
-            socket.finished.or(socket.closed).unwrap_or(model.last_seen(process)).since(got) >= KEPT
+            socket.finished.or(socket.closed).unwrap_or(model.last_seen(process)).since(got)
+                >= AT_ONCE
         })
     };
     let harmful =

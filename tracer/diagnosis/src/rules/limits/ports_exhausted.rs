@@ -1,7 +1,8 @@
 use std::collections::HashSet;
 
+use crate::durations::RECOVERY;
 use crate::model::{JobRef, Model, Moment, Refusal, Socket};
-use crate::rules::patience::{self, RECOVERY};
+use crate::rules::patience;
 use crate::rules::{Finding, Severity, by_job, words};
 use ranksnoop_capture::Errno;
 

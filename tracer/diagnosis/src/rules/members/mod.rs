@@ -1,6 +1,5 @@
 //! A rank or the master is absent, dead or not what the others expect.
 
-pub mod missing_nodes;
 pub mod no_listener;
 pub mod peer_died;
 pub mod rank_mismatch;

@@ -1,89 +1,92 @@
-use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
-use crate::model::{Model, Place, Socket};
-use crate::rules::words::{self, count};
-use crate::rules::{Confidence, Evidence, Finding, patience};
 use ranksnoop_capture::Errno;
+
+use crate::model::{Model, Place, ProcessRef, Socket};
+use crate::rules::words::{self, count};
+use crate::rules::{Confidence, Finding, by_job, patience};
+use crate::waits::{On, Wait};
 
 rule! {
     /// Nobody hosts the store or the root that the ranks keep dialling.
     ///
-    /// Either the master never started, or it did and does not know that it is the master. torchrun
+    /// The master never started, or it listens elsewhere, or it does not know that it is the master.
+    /// Ranks that each pick a free port, or are each told `localhost`, look in the wrong place. torchrun
     /// hosts the store only if the endpoint matches the node's own name or what that resolves to, so
     /// an endpoint given as an address fails on a head whose name is on 127.0.1.1. While the job
     /// still runs this is only a note, since the master may be late.
     ///
     /// **You may see** `The client socket has timed out`, or `RendezvousConnectionError`, on all nodes.
     ///
-    /// **How it is found.** Every connection to the master's port is refused. With the master's
-    /// capture it is `proven` that nothing listened; without, a firewall that resets looks the same.
+    /// **How it is found.** Every connection to the master's port is refused. Where no variable names
+    /// that port, the dial is known by how PyTorch makes it. With the master's capture it is `proven`
+    /// that nothing listened; without, a firewall that resets looks the same.
     ///
-    /// **Fix.** Start rank 0 where the others expect it, or tell torchrun's head that it is the host.
+    /// **Fix.** Start rank 0 where the others expect it, give all ranks one address and port, or tell
+    /// torchrun's head that it is the host.
     NoListener
 }
 
 fn check(model: &Model) -> Vec<Finding> {
-    let served = model.reached_ports();
-    let mut by_port: BTreeMap<u16, Vec<&Socket>> = BTreeMap::new();
-    for dial in model
-        .sockets
-        .iter()
-        .filter(|socket| socket.dial_error().is_some_and(|(_, errno)| errno == Errno::REFUSED))
-    {
-        if let Some((process, target)) = dial.owner.map(|owner| &model[owner]).zip(dial.target())
-            && process.launch.is_some()
-            && process.meets_at(target.port())
-            && !process.succeeded()
-            && !served.contains(&(dial.host, target.port()))
-        {
-            by_port.entry(target.port()).or_default().push(dial);
-        }
-    }
-    by_port.into_values().filter_map(|dials| finding(model, &dials)).collect()
+    let is_refused = |wait: &&Wait| {
+        let On::Dial(target) = wait.on else { return false };
+        wait.waiters.iter().any(|waiter| model[*waiter].meets_at(target.port()))
+            && refusals(model, wait).next().is_some()
+            && !model.started_up(wait.job)
+    };
+    let waits = model.waits.iter().filter(is_refused).map(|wait| (wait.job, wait));
+    // Of a name's several addresses, the one that leads to another host says the most.
+    let finding = |(_, waits): (_, Vec<&Wait>)| {
+        let is_local =
+            |wait: &Wait| matches!(wait.on, On::Dial(target) if target.ip().is_loopback());
+        finding(model, waits.into_iter().min_by_key(|wait| (is_local(wait), wait.since))?)
+    };
+    let mut findings: Vec<_> = by_job(waits).filter_map(finding).collect();
+    // Launches that never met may count as several jobs.
+    findings.dedup_by(|a, b| a.summary == b.summary && a.hosts == b.hosts);
+    findings
 }
 
-fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
-    // Of a name's several addresses, the one that leads to another host says the most, and a rank
-    // says more than a script's probe.
-    let first = *dials.iter().min_by_key(|dial| {
-        let gave_up = dial
-            .owner
-            .is_some_and(|owner| model[owner].exit.is_some() && !model[owner].has_torch());
-        (dial.target().is_some_and(|target| target.ip().is_loopback()), gave_up, dial.opened)
-    })?;
-    let (target, job) = (first.target()?, model.job_of_socket(first)?);
+fn refusals<'a>(model: &'a Model, wait: &'a Wait) -> impl Iterator<Item = &'a Socket> {
+    let dials = model[wait.socket].target().into_iter().flat_map(|target| model.dials_to(target));
+    dials.filter(|dial| {
+        dial.dial_error().is_some_and(|(_, errno)| errno == Errno::REFUSED)
+            && dial.owner.is_some_and(|owner| wait.waiters.contains(&owner))
+    })
+}
+
+fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
+    // A rank says more than a script's probe, and a script's latest probe more than its first.
+    let weight = |dial: &&Socket| {
+        let owner = dial.owner.map(|owner| &model[owner]);
+        owner.map(|owner| {
+            (
+                owner.exit.is_none() || owner.member.is_some() || owner.is_torchrun(),
+                std::cmp::Reverse(dial.opened),
+            )
+        })
+    };
+    let first = refusals(model, wait).max_by_key(weight)?;
+    let (target, waiter) = (first.target()?, first.owner?);
     // Its earlier attempts were not seen, and the next may be a minute away.
-    let waiter = &model[first.owner?];
-    let since = if model.predates_recording(waiter) { waiter.started } else { first.opened };
-    let severity =
-        patience::severity(model, first.owner?, since).filter(|_| !model.started_up(job))?;
+    let was_there = model.predates_recording(&model[waiter]);
+    let since = if was_there { model[waiter].started } else { wait.since };
+    let severity = patience::severity(model, waiter, since)?;
     let place = model.place_of(target.ip(), first.host);
     let master = words::place(model, place);
-    let mut finding = Finding::new(
-        model,
-        job,
-        first.opened,
-        severity,
-        format!("nothing listens on {target}, where the ranks are to meet"),
-    );
-    let own = dials.iter().filter(|dial| dial.owner == first.owner).count();
-    finding.evidence.push(Evidence::by_owner(
-        model,
-        first.opened,
-        first,
-        format!("dialled {target} and was refused ({})", count(own, "attempt")),
-    ));
-    finding.passing = true;
-    finding.hosts = vec![master.clone()];
-    finding.fix = format!(
-        "start rank 0 on {master} with port {}, or give every rank the address of the host that has it",
-        target.port()
-    );
-    let backend = waiter.facts.flags.get("rdzv-backend");
-    let by_etcd = backend.is_some_and(|backend| backend.starts_with("etcd"));
-    if by_etcd {
-        finding.fix = format!("start etcd on {target}, or correct --rdzv-endpoint");
-    }
+    let summary = format!("nothing listens on {target}, where the ranks are to meet");
+    let mut finding = Finding::new(model, wait.job, first.opened, severity, summary);
+    let attempts = refusals(model, wait).filter(|dial| dial.owner == first.owner).count();
+    let action = format!("dialled {target} and was refused ({})", count(attempts, "attempt"));
+    finding.cite(model, first.opened, first, action);
+    (finding.passing, finding.hosts) = (true, vec![master.clone()]);
+    finding.fix = match model[waiter].uses_etcd() {
+        true => format!("start etcd on {target}, or correct --rdzv-endpoint"),
+        false => format!(
+            "start rank 0 on {master} with port {}, or give every rank the address of the host that has it",
+            target.port()
+        ),
+    };
     let Place::Host(host) = place else {
         finding.confidence = Confidence::Likely;
         finding.to_confirm = Some(format!("add the capture of {master}"));
@@ -92,20 +95,30 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
     if model.on_port(host, target.port()).any(|socket| socket.listening.is_some()) {
         return None;
     }
-    finding.confidence = Confidence::proven_if(
-        !model[host].has_gap_since(first.opened) && model[host].watched_until > first.opened,
-    );
-    let lost_head = dials.iter().find(|dial| {
+    let elsewhere =
+        model.waits_of(wait.job).find(|other| matches!(other.on, On::StoreClients | On::Nodes));
+    let was_watched =
+        !model[host].has_gap_since(first.opened) && model[host].watched_until > first.opened;
+    let is_inferred =
+        model[waiter].store_port.is_some() && model[waiter].facts.meeting_place().is_none();
+    finding.confidence =
+        Confidence::proven_if(was_watched && (!is_inferred || elsewhere.is_some()));
+    let is_head = |dial: &&Socket| {
         dial.host == host && dial.owner.is_some_and(|owner| model[owner].is_torchrun())
-    });
-    if let Some(head) = lost_head.filter(|_| !target.ip().is_loopback() && !by_etcd) {
-        if head.key != first.key {
-            finding.evidence.push(Evidence::by_owner(
+    };
+    if let Some(store) = elsewhere {
+        point_to(model, &model[store.socket], waiter, target, &mut finding);
+    } else if let Some(head) = refusals(model, wait).find(is_head)
+        && !target.ip().is_loopback()
+        && !model[waiter].uses_etcd()
+    {
+        if head.owner != first.owner {
+            finding.cite(
                 model,
                 head.opened,
                 head,
                 "dialled it too, although it is its own host's address",
-            ));
+            );
         }
         finding.cause = Some(format!(
             "torchrun on {master} did not take itself for the endpoint's host, and never tried to listen"
@@ -116,4 +129,52 @@ fn finding(model: &Model, dials: &[&Socket]) -> Option<Finding> {
     }
     finding.sort_evidence();
     Some(finding)
+}
+
+/// The job's store waits for clients on another port or host than the one that was dialled.
+fn point_to(
+    model: &Model,
+    store: &Socket,
+    waiter: ProcessRef,
+    target: SocketAddr,
+    finding: &mut Finding,
+) {
+    let (port, host) = (store.target().unwrap_or(store.local).port(), &model[store.host]);
+    finding.cite(
+        model,
+        store.opened,
+        store,
+        format!("hosted the store on port {port}, and waited for its clients"),
+    );
+    finding.blame(model, [model[waiter].host]);
+    let reachable = |ip: &std::net::IpAddr| {
+        !ip.is_loopback()
+            && model[model[waiter].host].route_to(*ip).is_some()
+            && !crate::model::is_link_local(*ip)
+    };
+    if port != target.port() {
+        finding.summary += &format!("; the store is on port {port}");
+        finding.cause = Some(
+            "the ranks have different ports for the master, as when each picks a free one".into(),
+        );
+        finding.fix = "choose the port once, before any rank starts, and give it to all of them as MASTER_PORT".into();
+        return;
+    }
+    finding.summary += &format!("; the store is on {}", host.name);
+    finding.cause = Some(format!("{} leads each host to itself", target.ip()));
+    let address = host.addresses().find(reachable);
+    finding.fix = match (address, model[waiter].facts.meeting_place()) {
+        (Some(ip), Some(_)) => {
+            format!("on every host, set {}", words::master_setting(model, waiter, ip))
+        }
+        (Some(ip), None) => format!(
+            "give every rank the address of {} in place of localhost: tcp://{}",
+            host.name,
+            SocketAddr::new(ip, port)
+        ),
+        (None, _) => format!(
+            "give every rank an address of {} that the others reach, in place of localhost",
+            host.name
+        ),
+    };
 }

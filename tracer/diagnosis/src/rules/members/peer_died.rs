@@ -1,8 +1,7 @@
-use std::time::Duration;
-
+use crate::durations::{AT_ONCE, FATAL, SILENT};
 use crate::model::{Ending, JobRef, Model, Moment, ProcessRef, Protocol, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity};
-use ranksnoop_capture::{Direction, Message, Status, StoreOp};
+use ranksnoop_capture::Status;
 
 rule! {
     /// One rank crashed or was killed, and the others' errors follow from that.
@@ -15,21 +14,13 @@ rule! {
     /// its training sockets before: no refusal, reset, close by a peer or store timeout. A rank that
     /// was asked to stop with TERM, INT or HUP does not count, even if KILL followed. When every rank
     /// fails alike, none is blamed. A rank that exits with an error status counts only once it had
-    /// connected, since until then it may just have tired of waiting. It is only `likely` after a
+    /// connected or while others waited for it, since until then it may just have tired of waiting. It is only `likely` after a
     /// silence, since it may have timed out in a collective, and when no other rank is seen to fare
     /// differently.
     ///
     /// **Fix.** Read that rank's own log. After SIGKILL, look for the out-of-memory killer.
     PeerDied
 }
-
-/// A rank that fails after this much silence may have timed out in a collective.
-const LONG_SILENCE: Duration = Duration::from_secs(5);
-/// What a rank dies of has happened within this of its end.
-const LAST_MOMENTS: Duration = Duration::from_secs(10);
-/// How far apart ranks end that fail alike: of one signal, and of an error that each meets itself.
-const KILLED_TOGETHER: Duration = Duration::from_secs(1);
-const FAILED_TOGETHER: Duration = Duration::from_secs(10);
 
 fn check(model: &Model) -> Vec<Finding> {
     model
@@ -55,13 +46,13 @@ fn is_sudden(status: Status) -> bool {
 }
 
 fn fate(model: &Model, other: ProcessRef, first: Ending) -> Fate {
-    let together = if is_sudden(first.status) { KILLED_TOGETHER } else { FAILED_TOGETHER };
+    let together = if is_sudden(first.status) { AT_ONCE } else { FATAL };
     let outlived_it = model.last_seen(other).since(first.at) >= together;
     let had_left_the_store = model.sockets_of(other).any(|socket| {
         socket.protocol == Protocol::Store
             && socket
                 .left_first
-                .is_some_and(|left| left <= first.at && first.at.since(left) < KILLED_TOGETHER)
+                .is_some_and(|left| left <= first.at && first.at.since(left) < AT_ONCE)
     });
     match model.ending_of(other) {
         Some(ending) if ending.is_failure() && ending.status == first.status => Fate::Alike,
@@ -79,7 +70,8 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     let (key, ending) =
         endings.filter(|(_, ending)| !ending.is_success()).min_by_key(|(_, end)| end.began())?;
     let (process, Ending { at, status, .. }) = (&model[key], ending);
-    let member = process.member.as_ref().filter(|member| member.world_size > Some(1))?;
+    let has_peers = ranks.len() > 1 || model.world_size(job) > Some(1);
+    let member = process.member.as_ref().filter(|_| has_peers)?;
     if !ending.is_failure() {
         return None;
     }
@@ -91,9 +83,15 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     }
     let sudden = is_sudden(status);
     let since = member.first_connected.filter(|_| process.is_connected());
-    let blind = model[process.host].was_blind(at - LAST_MOMENTS, at);
+    let blind = model[process.host].was_blind(at - FATAL, at);
     let troubled = model.sockets_of(key).any(|socket| had_trouble(socket, since.unwrap_or(at), at));
-    if troubled || !sudden && (blind || since.is_none()) {
+    let was_waiting = model.waits_of(job).any(|wait| wait.waiters.contains(&key));
+    let is_awaited = || {
+        model.root(job).is_some_and(|root| {
+            root.suspects.named().is_some_and(|ranks| ranks.contains(&member.rank))
+        })
+    };
+    if troubled || !sudden && (blind || was_waiting || since.is_none() && !is_awaited()) {
         return None;
     }
 
@@ -113,7 +111,7 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
         .filter_map(|socket| socket.last_traffic)
         .max();
     let may_have_waited =
-        !sudden && last_traffic.is_none_or(|moved| at.since(moved) >= LONG_SILENCE);
+        !sudden && since.is_some() && last_traffic.is_none_or(|moved| at.since(moved) >= SILENT);
     finding.confidence =
         Confidence::proven_if(!blind && !may_have_waited && (sudden || stands_out));
     let peers =
@@ -152,21 +150,18 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
 
 /// Whether something happened to the socket, between two moments, that its owner could die of.
 fn had_trouble(socket: &Socket, since: Moment, until: Moment) -> bool {
-    let gave_up = |(at, message): (Moment, &Message)| {
-        at >= since && matches!(message, Message::StoreRequest { op: StoreOp::CancelWait, .. })
-    };
     // NCCL's bootstrap messages each end in a close by their sender.
     let closed = socket
         .peer_closed
         .filter(|_| socket.protocol != Protocol::BOOTSTRAP && socket.left_first.is_none());
     let stuck = socket.is_attempt() && socket.opened >= since;
     let undelivered = socket.undelivered() > 0
-        && socket.last_traffic.is_some_and(|moved| until.since(moved) > LAST_MOMENTS);
+        && socket.last_traffic.is_some_and(|moved| until.since(moved) > FATAL);
     let moments = [closed, socket.reset_received, socket.error.map(|(at, _)| at)];
     // A logger or a data loader makes and loses connections all the time.
     socket.protocol.is_training()
         && (stuck
             || undelivered
             || moments.into_iter().flatten().any(|at| (since..until).contains(&at))
-            || socket.messages(Direction::Sent).any(gave_up))
+            || socket.gave_up_on_store_since(since))
 }

@@ -1,99 +1,272 @@
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
-use super::missing_nodes;
-use crate::model::{Gathering, Library, Model, Moment, Socket, Stage};
+use ranksnoop_capture::Rank;
+
+use crate::model::{JobRef, Library, Model, Moment, ProcessRef, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity, patience, words};
+use crate::waits::{Holder, On, Root, Suspects, Wait};
 
 rule! {
-    /// Some ranks never came, and the others waited for them.
+    /// Some ranks or nodes never came to a set-up, and the others waited for them.
     ///
-    /// PyTorch's own message names the wrong rank: while rank 0 waits for everybody, the others
-    /// time out on rank 0's key. While the job still runs this is only a note, since the ranks may
-    /// be late, and it goes away when they arrive.
+    /// That may be the start of the job, or any later group: PyTorch makes an NCCL communicator at a
+    /// group's first collective. Its own message names the wrong rank, since a rank that waits is
+    /// waited for in turn. While the job still runs this is only a note, and it goes away when the
+    /// ranks arrive.
     ///
     /// **You may see** `2/3 clients joined`, a timeout on a store key, or NCCL waiting in silence.
     ///
-    /// **How it is found.** The host of the store or of NCCL's root sees every rank's announcement,
-    /// so its capture is enough. The world size is what the ranks that came have announced. Before
-    /// any rank starts, torchrun's head shows which nodes have come, against its `--nnodes`.
+    /// **How it is found.** Each wait for a store's clients, for torchrun's nodes, for an NCCL id or
+    /// for the rest of a group is followed to the ranks that wait for nobody. The host of the store
+    /// or of NCCL's root hears from every rank, so its capture is often enough. Nothing lists the
+    /// members of a subgroup, so one that is absent is named only if its neighbours in the group leave
+    /// a single candidate. Otherwise the candidates are listed.
     ///
-    /// **Fix.** Look at the launcher's log for those ranks. If they were never meant to start,
-    /// correct the world size.
+    /// **Fix.** If the rank is running, see where it is with `py-spy dump`. If it is not, look at the
+    /// launcher's log, or correct the world size if it was never meant to start.
     RankMissing
 }
 
+/// So many of the absent ranks' processes, and of the other waits, are cited.
+const MOST_CITED: usize = 3;
+
 fn check(model: &Model) -> Vec<Finding> {
-    let mut reported = HashSet::new();
-    let findings = model
-        .unfinished_gatherings()
-        .into_iter()
-        .filter_map(|gathering| finding(model, &gathering))
-        .chain(model.job_refs().filter_map(|job| missing_nodes::finding(model, job)));
-    findings.filter(|finding| reported.insert(finding.job.clone())).collect()
+    model.job_refs().filter_map(|job| finding(model, job, &model.root(job)?)).collect()
 }
 
-fn finding(model: &Model, gathering: &Gathering) -> Option<Finding> {
-    let (job, server, last) =
-        (gathering.job, gathering.meeting_point?, *gathering.arrivals.last()?);
-    let (host, captured) = (&model[server.host], model.current_ranks(job));
-    let (world_size, missing) = gathering.absent(model)?;
-    let started: Vec<_> = missing.iter().filter_map(|rank| captured.get(rank).copied()).collect();
+fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
+    let Root { wait, suspects, victims } = root;
+    let named = suspects.named().into_iter().flatten();
+    let processes: Vec<_> = named.filter_map(|rank| model.process_of_rank(job, *rank)).collect();
     // One that came and went is `peer-died`.
-    if started.iter().any(|process| model[*process].failed()) {
+    if processes.iter().any(|rank| model[*rank].member.is_some() && has_failed(model, *rank)) {
         return None;
     }
-    let severity = patience::severity(model, server.owner?, last.at)?;
+    let is_absent = processes.is_empty() && !matches!(suspects, Suspects::Candidates(_));
+    let (severity, confidence) = patience::of_wait(model, wait, is_absent)?;
+    let mut finding = Finding::new(model, job, wait.since, severity, String::new());
+    finding.passing = true;
+    finding.confidence = confidence.max(Confidence::proven_if(is_certain(model, root, &processes)));
+    finding.blame(model, processes.iter().map(|rank| model[*rank].host));
     let verb = if severity == Severity::Error { "never came" } else { "not here yet" };
-    let waited = host.watched_until.since(last.at);
-    // With all ranks there the group would have formed, so a single absence is certain.
-    let certain = missing.len() == 1
-        || !host.has_gap_since(
-            server.listener.map_or(Moment::LONG_AGO, |listener| model[listener].opened),
-        );
-    let absent = words::ranks(missing);
-    let mut finding =
-        Finding::new(model, job, last.at, severity, format!("{absent} of {world_size} {verb}"));
-    (finding.passing, finding.confidence) = (true, Confidence::proven_if(certain));
-    finding.evidence.push(Evidence::of_arrival(model, last));
-    let came = words::ranks(gathering.arrivals.iter().filter_map(|advert| advert.rank));
-    let action =
-        format!("had heard from {came}, and from nobody new for {}", words::duration(waited));
-    finding.evidence.push(Evidence::by_owner(model, host.watched_until, server, action));
-    for process in started.iter().take(3) {
-        let own = &model[*process];
-        let far = if own.member.as_ref()?.reached == Stage::Started {
-            "had started, and did not reach the store"
-        } else {
-            "had started, and did not join this group"
-        };
-        finding.cite_process(model, own.started, *process, far);
-    }
-    finding.blame(model, started.iter().map(|process| model[*process].host));
-    finding.fix = format!(
-        "look at the launcher's log for {absent}; if {world_size} ranks were never meant to start, correct the world size"
-    );
-    let empty = |socket: &&Socket| {
-        socket.is_inbound()
-            && socket.counterpart.is_none()
-            && socket.end_of_input().is_some()
-            && socket.bytes.arrived == 0
+    (finding.summary, finding.fix) = match (suspects, &wait.holder) {
+        (Suspects::Ranks(ranks) | Suspects::ByElimination(ranks), _) => {
+            of_ranks(model, wait, ranks, &processes, verb)
+        }
+        (Suspects::Candidates(ranks), holder) => of_candidates(model, wait, ranks, holder, verb),
+        (Suspects::Unnumbered, Holder::Nodes { came, needed, absent }) => {
+            of_nodes(*came, *needed, absent, verb)
+        }
+        (Suspects::Unnumbered, _) => (
+            format!("the store on {} waits for more clients, which {}", model[model[wait.socket].host].name, verb.replace("not", "are not")),
+            "look at the launcher's log on the other nodes, and compare their addresses and ports for the master".into(),
+        ),
     };
-    if let Some(call) = model
-        .on_port(server.host, server.local.port())
-        .find(empty)
-        .filter(|_| gathering.library == Library::Nccl)
-    {
-        let from = call.remote?.ip();
-        finding.evidence.push(Evidence::by_owner(
-            model,
-            call.opened,
-            call,
-            format!("got a connection from {from} that was empty"),
-        ));
-        finding.confidence = Confidence::Likely;
-        finding.to_confirm =
-            Some(format!("add the capture of {from}: a proxy there may have lost the check-in"));
+    cite_wait(model, wait, &mut finding);
+    for rank in processes.iter().take(MOST_CITED) {
+        finding.cite_process(model, model[*rank].started, *rank, state_of(model, *rank));
     }
     finding.sort_evidence();
+    let held_up =
+        victims.iter().filter(|other| other.waiters.iter().any(|one| !wait.waiters.contains(one)));
+    finding.consequences.extend(held_up.take(MOST_CITED).map(|other| other.describe(model)));
     Some(finding)
+}
+
+fn has_failed(model: &Model, rank: ProcessRef) -> bool {
+    model.ending_of(rank).is_some_and(|ending| ending.is_failure())
+}
+
+/// A rank on a host without a capture, or in a wait of another kind, may be a victim itself.
+fn is_certain(model: &Model, Root { wait, suspects, .. }: &Root, processes: &[ProcessRef]) -> bool {
+    let socket = &model[wait.socket];
+    let is_whole = |process: &ProcessRef| {
+        !model[model[*process].host].has_gap_since(model[*process].started)
+            && !model.waits_of(wait.job).any(|other| other.waiters.contains(process))
+    };
+    match (suspects, &wait.on) {
+        (Suspects::Ranks(ranks), _) if ranks.len() == processes.len() => {
+            // With all ranks there the group would have formed, so a single absence is certain.
+            processes.iter().all(is_whole)
+                || ranks.len() == 1
+                    && socket.is_inbound()
+                    && !model.waits_of(wait.job).any(|other| other.waiters == processes)
+        }
+        (Suspects::Ranks(ranks), On::StoreClients | On::Group(_)) => {
+            let of_nccl =
+                matches!(wait.on, On::Group(index) if model.groups[index].library == Library::Nccl);
+            let since = socket.listener.map_or(Moment::LONG_AGO, |listener| model[listener].opened);
+            !of_nccl && (ranks.len() == 1 || !model[socket.host].has_gap_since(since))
+        }
+        (Suspects::Unnumbered, On::Nodes) => {
+            matches!(wait.holder, Holder::Nodes { needed: Some(_), .. })
+                && wait.waiters.iter().all(|head| !model[*head].undecoded)
+        }
+        _ => false,
+    }
+}
+
+fn of_ranks(
+    model: &Model,
+    wait: &Wait,
+    ranks: &BTreeSet<Rank>,
+    processes: &[ProcessRef],
+    verb: &str,
+) -> (String, String) {
+    let who = words::ranks(ranks.iter().copied());
+    let size = size_of_job(model, wait).map_or(String::new(), |size| format!(" of {size}"));
+    let ran_on =
+        |rank: &&ProcessRef| model.ending_of(**rank).is_none_or(|ending| ending.request.is_some());
+    let Some(rank) = processes.iter().find(ran_on).map(|rank| &model[*rank]) else {
+        let fix = format!(
+            "look at the launcher's log for {who}; if that many ranks were never meant to start, correct the world size"
+        );
+        return (format!("{who}{size} {verb}"), fix);
+    };
+    let (host, place) = (&model[rank.host].name, set_up(model, wait));
+    (
+        format!("{who}{size} {verb}, although running, for {place}"),
+        format!(
+            "find out what it does instead: `py-spy dump --pid {}` on {host} shows that while the job hangs. Every rank of a group must reach that group's set-up, in the same order",
+            rank.facts.pid
+        ),
+    )
+}
+
+fn size_of_job(model: &Model, wait: &Wait) -> Option<u32> {
+    let of_group = if let On::Group(index) = wait.on { model.groups[index].size() } else { None };
+    model.world_size(wait.job).max(of_group)
+}
+
+fn set_up(model: &Model, wait: &Wait) -> String {
+    match &wait.on {
+        On::Group(index) => format!("the set-up of {}", model.groups[*index].library.group_name()),
+        On::Address(library, _) => format!("the set-up of {}", library.group_name()),
+        _ => "the meeting at the store".into(),
+    }
+}
+
+fn of_candidates(
+    model: &Model,
+    wait: &Wait,
+    ranks: &BTreeSet<Rank>,
+    holder: &Holder,
+    verb: &str,
+) -> (String, String) {
+    let who = match holder {
+        Holder::Among { in_group, .. } if !in_group.is_empty() => {
+            format!("a subgroup's {}", words::ranks(in_group.iter().copied()))
+        }
+        Holder::Among { count, .. } => words::count(*count, "rank"),
+        _ => "a rank".into(),
+    };
+    let candidates = words::ranks(ranks.iter().copied());
+    (
+        format!(
+            "{who} {verb} for {}; the candidates are the job's {candidates}",
+            set_up(model, wait)
+        ),
+        format!(
+            "find which of {candidates} is not where the others are: `py-spy dump --pid PID` shows that while the job hangs, and the launcher's log shows one that never started"
+        ),
+    )
+}
+
+fn of_nodes(
+    came: u32,
+    needed: Option<u32>,
+    absent: &BTreeSet<u32>,
+    verb: &str,
+) -> (String, String) {
+    let summary = match needed {
+        Some(needed) => {
+            let numbers = words::ranges(absent.iter().copied().map(Rank));
+            let which = match absent.len() {
+                0 => String::new(),
+                1 => format!(": node {numbers}"),
+                _ => format!(": nodes {numbers}"),
+            };
+            format!("{} of torchrun's {needed} nodes {verb}{which}", needed.saturating_sub(came))
+        }
+        None => format!(
+            "torchrun has {}, and the rest {}",
+            words::count(came, "node"),
+            verb.replace("not", "are not")
+        ),
+    };
+    let fix = "look at torchrun's log on the other nodes, and compare their endpoints; if they were never meant to start, correct --nnodes";
+    (summary, fix.into())
+}
+
+fn cite_wait(model: &Model, wait: &Wait, finding: &mut Finding) {
+    let socket = &model[wait.socket];
+    let lasted = words::duration(wait.lasted(model));
+    let until = wait.since + wait.lasted(model);
+    let callers =
+        || model.on_port(socket.host, socket.local.port()).filter(|call| call.is_inbound());
+    let heard = match wait.on {
+        On::Group(index) if socket.is_inbound() => {
+            let group = &model.groups[index];
+            finding
+                .evidence
+                .extend(group.arrivals.last().map(|last| Evidence::of_arrival(model, last)));
+            let is_empty = |call: &&Socket| {
+                call.counterpart.is_none()
+                    && call.end_of_input().is_some()
+                    && call.bytes.arrived == 0
+            };
+            if let Some(call) = callers().find(is_empty).filter(|_| group.library == Library::Nccl)
+                && let Some(from) = call.remote.map(|remote| remote.ip())
+            {
+                finding.cite(
+                    model,
+                    call.opened,
+                    call,
+                    format!("got a connection from {from} that was empty"),
+                );
+                finding.confidence = Confidence::Likely;
+                finding.to_confirm = Some(format!(
+                    "add the capture of {from}: a proxy there may have lost the check-in"
+                ));
+            }
+            let whose = if group.is_world(model) { "" } else { "the group's " };
+            format!(
+                "{whose}{}",
+                words::ranks(group.arrivals.iter().filter_map(|advert| advert.rank))
+            )
+        }
+        On::Nodes => {
+            let places =
+                callers().filter_map(|call| Some(words::place(model, model.far_place(call)?)));
+            words::list(BTreeSet::from_iter(places))
+        }
+        _ => {
+            let text = wait.describe(model);
+            return finding.evidence.push(Evidence::new(
+                model,
+                until,
+                socket.host,
+                socket.owner,
+                text,
+            ));
+        }
+    };
+    finding.cite(
+        model,
+        until,
+        socket,
+        format!("had heard from {heard}, and from nobody new for {lasted}"),
+    );
+}
+
+fn state_of(model: &Model, rank: ProcessRef) -> String {
+    let reached_store = model[rank]
+        .member
+        .as_ref()
+        .is_some_and(|member| member.reached != crate::model::Stage::Started);
+    match model.ending_of(rank).filter(|ending| ending.request.is_none()) {
+        Some(ending) => format!("had started, and {ending}"),
+        None if reached_store => "had started, and did not join this group".into(),
+        None => "had started, and did not reach the store".into(),
+    }
 }

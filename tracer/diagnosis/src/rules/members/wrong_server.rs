@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use crate::model::{Model, Protocol, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity, patience, words};
-use ranksnoop_capture::{Direction, Message, StoreOp};
+use ranksnoop_capture::{Direction, Message};
 
 rule! {
     /// Something other than the job's store answers on the master's port, or nothing answers at all.
@@ -19,10 +19,6 @@ rule! {
     /// **Fix.** Give the job another port, or correct the master's address.
     WrongServer
 }
-
-/// VALIDATE and PING.
-const GREETING_BYTES: u64 = 10;
-const GLOO_HELLO_BYTES: u64 = 8;
 
 fn check(model: &Model) -> Vec<Finding> {
     let clients = || {
@@ -51,13 +47,7 @@ fn check(model: &Model) -> Vec<Finding> {
 
 fn finding(model: &Model, client: &Socket) -> Option<Finding> {
     let (job, target) = (model.job_of_socket(client)?, client.target()?);
-    let pinged = |(_, message): &(_, &Message)| {
-        matches!(message, Message::StoreRequest { op: StoreOp::Ping, .. })
-    };
-    let greeted_earlier = (client.found.is_some() && client.bytes.written == GREETING_BYTES)
-        .then(|| client.opened - client.idle);
-    let asked =
-        client.messages(Direction::Sent).find(pinged).map(|(at, _)| at).or(greeted_earlier)?;
+    let (asked, greeted_earlier) = client.greeted_store()?;
     let server = client.counterpart.map(|server| &model[server]);
     let foreign = client.messages(Direction::Received).find_map(|(_, message)| match message {
         Message::Foreign { protocol } => Some(protocol),
@@ -73,7 +63,7 @@ fn finding(model: &Model, client: &Socket) -> Option<Finding> {
             let severity = patience::severity(model, client.owner?, asked)?;
             // Whoever attaches has already decided that the job hangs, and a store answers at once.
             (
-                if greeted_earlier.is_some() { Severity::Error } else { severity },
+                if greeted_earlier { Severity::Error } else { severity },
                 "takes the store's greeting and does not answer".into(),
             )
         }
@@ -100,15 +90,11 @@ fn finding(model: &Model, client: &Socket) -> Option<Finding> {
 /// Every client adds one to a counter, which a store that outlived its job still has.
 fn old_store(model: &Model, client: &Socket) -> Option<Finding> {
     let (key, job, target) = (client.owner?, model.job_of_socket(client)?, client.target()?);
-    let (at, count) =
-        client.messages(Direction::Received).find_map(|(at, message)| match message {
-            Message::StoreArrivals { count } => Some((at, *count)),
-            _ => None,
-        })?;
+    let (at, count) = client.store_arrival()?;
     let world_size =
         model[key].member.as_ref()?.world_size.filter(|size| count > u64::from(*size))?;
     // torchrun's agent keeps its store across restarts, and a process may come to it again.
-    let again = model[key].facts.variable("TORCHELASTIC_RESTART_COUNT").is_some()
+    let again = model[key].attempt().is_some()
         || model.sockets_of(key).any(|other| {
             other.opened < client.opened && other.has_store_reply(Direction::Received)
         });
@@ -120,7 +106,7 @@ fn old_store(model: &Model, client: &Socket) -> Option<Finding> {
             .filter(|socket| socket.protocol.is_training() && socket.protocol != Protocol::Store)
     };
     let ignored = peers().all(|socket| socket.bytes.arrived == 0)
-        && peers().any(|socket| socket.bytes.written > GLOO_HELLO_BYTES);
+        && peers().any(crate::adapters::gloo::has_sent_more_than_hello);
     if again || own || model[key].is_connected() && !ignored || model[key].succeeded() {
         return None;
     }

@@ -1,15 +1,11 @@
 //! What `port-in-use` and `port-race` share: which failed binds mattered, and who had the port.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::Duration;
 
+use crate::durations::{FATAL, JITTER, RECOVERY};
 use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Protocol, Refusal, Socket};
 use crate::rules::Severity;
-use crate::rules::patience::{FATAL, RECOVERY};
 use ranksnoop_capture::{Direction, Errno, Status, TcpState};
-
-/// Calls are timed as they return, so two racing ones may be recorded in either order.
-const JITTER: Duration = Duration::from_millis(5);
 
 pub struct Conflict<'a> {
     pub job: JobRef,

@@ -17,8 +17,8 @@ rule! {
     ///
     /// **How it is found.** Two listeners of different jobs are open on one address at the same
     /// time. It is an error once a connection has gone to the wrong one or the job has failed to
-    /// start, and a warning before that. NCCL's RAS port, and a port that one job's workers share,
-    /// are shared by design and not reported.
+    /// start, and a warning before that. NCCL's RAS port, a port that one job's workers share, and a
+    /// port that the job does not meet at and nobody dials, are not reported.
     ///
     /// **Fix.** Give each job its own port, or end the other job if it is a leftover of yours.
     PortShared
@@ -39,6 +39,10 @@ fn check(model: &Model) -> Vec<Finding> {
         else {
             continue;
         };
+        let is_dialled = model.on_port(ours.host, port).any(Socket::is_inbound);
+        if !is_dialled && !model[owner].is_told_to_meet_at(port) {
+            continue;
+        }
         let rival = model.on_port(ours.host, port).find(|theirs| {
             theirs.local == ours.local
                 && overlap(ours, theirs)

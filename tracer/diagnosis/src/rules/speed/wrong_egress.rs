@@ -1,5 +1,5 @@
+use crate::adapters::nccl::selects;
 use crate::model::{Flow, JobRef, Library, Model, Protocol};
-use crate::rules::addresses::interface_advice::selects;
 use crate::rules::words::{self, shell_word};
 use crate::rules::{Finding, Severity, by_job};
 use ranksnoop_capture::Interface;

@@ -1,0 +1,30 @@
+//! Gloo: who dials whom, and its choice of interface.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::model::{Process, Socket};
+
+/// A dialler's sequence number.
+const HELLO_BYTES: u64 = 8;
+
+impl Process {
+    /// Recent releases of Gloo name their threads.
+    pub fn has_gloo_thread(&self) -> bool {
+        self.threads.iter().any(|threads| threads.name.contains("gloo"))
+    }
+}
+
+/// Gloo compares addresses as bytes, then ports as they lie in memory. The greater one dials.
+pub fn dialling_order(address: SocketAddr) -> (IpAddr, u16) {
+    (address.ip(), address.port().swap_bytes())
+}
+
+pub fn has_sent_more_than_hello(socket: &Socket) -> bool {
+    socket.bytes.written > HELLO_BYTES
+}
+
+/// The interfaces of a setting. Gloo takes whole names only, and needs every one.
+pub fn interfaces_in(setting: &str) -> impl Iterator<Item = &str> {
+    // PyTorch ignores a value of one character.
+    setting.split(',').filter(move |name| setting.len() > 1 && !name.is_empty())
+}

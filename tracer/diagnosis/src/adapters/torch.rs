@@ -1,0 +1,80 @@
+//! How PyTorch's process groups name their keys in the store.
+
+use ranksnoop_capture::Rank;
+
+/// Stands before every key of a process group. A launcher may put more before it.
+const WORLD: &str = "default_pg/0//";
+
+/// What is to be stored under a key.
+#[derive(Debug, PartialEq)]
+pub enum Key {
+    /// An NCCL id, which the first rank of its group makes. `world` if that is the whole job.
+    NcclId {
+        world: bool,
+        maker: Rank,
+    },
+    /// One of the ids of a communicator with several roots.
+    NcclRootId {
+        world: bool,
+        index: u32,
+    },
+    GlooAddress {
+        world: bool,
+        rank: Rank,
+    },
+    Other,
+}
+
+pub fn meaning(key: &str) -> Key {
+    let of = |device: &str| {
+        let (group, name) = key.rsplit_once(&format!("{device}//"))?;
+        group.contains("default_pg/").then_some((group.ends_with(WORLD), name))
+    };
+    let nccl = || {
+        let (world, name) = of("cuda")?;
+        Some(match name.split_once(':') {
+            Some(("UniqueNCCLID", index)) => Key::NcclRootId { world, index: index.parse().ok()? },
+            // A pair that sends and receives has a communicator of its own.
+            Some((lower, higher)) => {
+                higher.parse::<u32>().ok()?;
+                Key::NcclId { world, maker: Rank(lower.parse().ok()?) }
+            }
+            None => name.parse::<u32>().map(|_| Key::NcclId { world, maker: Rank(0) }).ok()?,
+        })
+    };
+    let gloo = || {
+        let (world, name) = of("cpu")?;
+        Some(Key::GlooAddress { world, rank: Rank(name.strip_prefix("0/")?.parse().ok()?) })
+    };
+    nccl().or_else(gloo).unwrap_or(Key::Other)
+}
+
+/// Whether the keys of a Gloo group with this prefix are those of the job's first.
+pub fn is_default_gloo_group(prefix: &str) -> bool {
+    matches!(meaning(&format!("{prefix}/0")), Key::GlooAddress { world: true, .. })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_as_pytorch_writes_them() {
+        for (key, expected) in [
+            ("/default_pg/0//cuda//0", Key::NcclId { world: true, maker: Rank(0) }),
+            (
+                "//worker/attempt_1/default_pg/0//cuda//3",
+                Key::NcclId { world: true, maker: Rank(0) },
+            ),
+            ("/default_pg/0//cuda//2:5", Key::NcclId { world: true, maker: Rank(2) }),
+            ("/default_pg/0//10//cuda//0", Key::NcclId { world: false, maker: Rank(0) }),
+            ("/default_pg/0//cuda//UniqueNCCLID:1", Key::NcclRootId { world: true, index: 1 }),
+            ("/default_pg/0//cpu//0/7", Key::GlooAddress { world: true, rank: Rank(7) }),
+            ("/default_pg/0//1//cpu//0/7", Key::GlooAddress { world: false, rank: Rank(7) }),
+            ("/mine/cuda//0", Key::Other),
+            ("/exception_dump", Key::Other),
+        ] {
+            assert_eq!(meaning(key), expected, "{key}");
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Where a job's waits for its own members end. Everyone upstream is a victim, and is never blamed.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ops::RangeInclusive;
+
+use ranksnoop_capture::Rank;
+
+use super::{Holder, On, Wait};
+use crate::model::{JobRef, Model};
+
+pub struct Root<'a> {
+    /// The wait that ends at the suspects.
+    pub wait: &'a Wait,
+    pub suspects: Suspects,
+    /// The job's other waits for its members.
+    pub victims: Vec<&'a Wait>,
+}
+
+pub enum Suspects {
+    /// Each of these ranks is waited for, and waits for no other.
+    Ranks(BTreeSet<Rank>),
+    /// These are all that are left once the ranks that wait are ruled out. The others could still be
+    /// waiting for each other.
+    ByElimination(BTreeSet<Rank>),
+    /// At least one of these.
+    Candidates(BTreeSet<Rank>),
+    /// Nodes, or clients of a store that does not say how many it expects.
+    Unnumbered,
+}
+
+impl Suspects {
+    pub fn named(&self) -> Option<&BTreeSet<Rank>> {
+        match self {
+            Self::Ranks(ranks) | Self::ByElimination(ranks) => Some(ranks),
+            Self::Candidates(_) | Self::Unnumbered => None,
+        }
+    }
+}
+
+impl Wait {
+    fn is_for_members(&self) -> bool {
+        matches!(self.on, On::StoreClients | On::Nodes | On::Group(_) | On::Address(..))
+    }
+
+    /// The ranks that it may be for, and how many of them it is for.
+    fn candidates(&self) -> (BTreeSet<Rank>, usize) {
+        match &self.holder {
+            Holder::Ranks(ranks) => (ranks.clone(), ranks.len()),
+            Holder::Among { count, ranges, except, .. } => {
+                let mut ranges: Vec<_> = ranges.iter().collect();
+                ranges.dedup();
+                let each = |range: &RangeInclusive<Rank>| {
+                    (range.start().0..=range.end().0.min(1 << 20)).map(Rank)
+                };
+                (
+                    ranges
+                        .into_iter()
+                        .flat_map(each)
+                        .filter(|rank| !except.contains(rank))
+                        .collect(),
+                    *count,
+                )
+            }
+            Holder::Nodes { .. } | Holder::Unknown => (BTreeSet::new(), 0),
+        }
+    }
+
+    /// How many ranks it leaves in doubt, at the most. It is cheap, unlike [`Self::candidates`].
+    fn doubt(&self) -> u32 {
+        let Holder::Among { ranges, .. } = &self.holder else { return 0 };
+        ranges.iter().map(|range| range.end().0.saturating_sub(range.start().0)).max().unwrap_or(0)
+    }
+}
+
+/// Only so many waits are searched for the one with the fewest candidates.
+const MOST_SEARCHED: usize = 64;
+
+impl Model {
+    pub fn waits_of(&self, job: JobRef) -> impl Iterator<Item = &Wait> {
+        self.waits.iter().filter(move |wait| wait.job == job)
+    }
+
+    /// `None` if no member is waited for, or all that are wait themselves.
+    pub fn root(&self, job: JobRef) -> Option<Root<'_>> {
+        let mut waits: Vec<_> = self.waits_of(job).filter(|wait| wait.is_for_members()).collect();
+        waits.sort_by_key(|wait| (wait.doubt(), !matches!(wait.on, On::Group(_)), wait.since));
+        let waiting = self.waiting_ranks(&waits);
+        let (mut left_over, mut first) = (BTreeSet::new(), None);
+        let mut best: Option<(usize, Suspects, usize)> = None;
+        let known = waits
+            .iter()
+            .enumerate()
+            .filter(|(_, wait)| matches!(wait.holder, Holder::Ranks(_) | Holder::Among { .. }));
+        for (searched, (index, wait)) in known.enumerate() {
+            if best.is_some() && searched >= MOST_SEARCHED {
+                break;
+            }
+            let (candidates, count) = wait.candidates();
+            let free: BTreeSet<_> =
+                candidates.iter().copied().filter(|rank| !waiting.contains(rank)).collect();
+            let is_exact = candidates.len() <= count;
+            let doubt = if is_exact { 0 } else { free.len() };
+            if free.is_empty() {
+                continue;
+            } else if !is_exact && free.len() < candidates.len() {
+                // It may be for a rank that waits, and so end somewhere else.
+                left_over.extend(free);
+                first.get_or_insert(index);
+            } else if best.as_ref().is_none_or(|(.., least)| doubt < *least) {
+                let suspects =
+                    if is_exact { Suspects::Ranks(free) } else { Suspects::Candidates(free) };
+                best = Some((index, suspects, doubt));
+            }
+        }
+        let unnumbered = |wait: &&Wait| {
+            matches!((&wait.on, &wait.holder), (On::Nodes, _) | (On::StoreClients, Holder::Unknown))
+        };
+        let (index, suspects) = match (best, first) {
+            (Some((index, suspects, _)), _) => (index, suspects),
+            (None, Some(index)) if left_over.len() == 1 => {
+                (index, Suspects::ByElimination(left_over))
+            }
+            (None, Some(index)) => (index, Suspects::Candidates(left_over)),
+            (None, None) => (waits.iter().position(unnumbered)?, Suspects::Unnumbered),
+        };
+        Some(Root { wait: waits.remove(index), suspects, victims: waits })
+    }
+
+    /// With those that have no capture, where a group of the whole job has heard from them.
+    fn waiting_ranks(&self, waits: &[&Wait]) -> HashSet<Rank> {
+        let mut ranks = HashSet::new();
+        for wait in waits {
+            let members = wait.waiters.iter().filter_map(|rank| self[*rank].member.as_ref());
+            ranks.extend(members.map(|member| member.rank));
+            if let On::Group(index) = wait.on
+                && self.groups[index].is_world(self)
+            {
+                ranks.extend(self.groups[index].arrivals.iter().filter_map(|advert| advert.rank));
+            }
+        }
+        ranks
+    }
+}
