@@ -104,7 +104,7 @@ impl Recorder {
         let pid = Pid(stat.pid as u32);
         let handle = Handle::started_at(pid, stat.starttime).context(ENDED)?;
         let netns = match self.watch(&handle) {
-            Err(_) if !handle.has_running_thread() => anyhow::bail!(ENDED),
+            Err(_) if handle.netns().is_err() => anyhow::bail!(ENDED),
             netns => netns?,
         };
         // It may have run a setuid program since it was selected.
