@@ -102,6 +102,20 @@ fn real_nccl_starts_up_between_two_hosts_and_under_the_antivirus_does_not() {
 }
 
 #[test]
+fn ranks_share_a_gpu_as_hosts_of_their_own() {
+    let lab = Lab::new(1);
+    for library in nccl_libraries() {
+        // This gives both ranks one NCCL_HOSTID, with which NCCL refuses a GPU's second rank.
+        let program = on_double(&lab, probe(&lab, "--world-size 2")).with_nccl(&library, 0);
+        let outcome = alone(&lab, program);
+        passed(outcome.says(&["1 GPU for 2 ranks"]), "nccl", 12);
+        assert!(outcome.protocols().contains("nccl-bootstrap"));
+    }
+    let uneven = on_double(&lab, probe(&lab, "--world-size 3")).env("NCCL_DOUBLE_GPUS", 2);
+    passed(alone(&lab, uneven).says(&["2 GPUs for 3 ranks", "on Double 1"]), "nccl", 12);
+}
+
+#[test]
 fn one_corrupted_element_is_caught_wherever_it_is() {
     // Each collective takes five calls: a barrier and the warm-up, then a barrier and two runs.
     for (call, collective) in
@@ -148,7 +162,7 @@ fn what_is_missing_gets_one_clear_message() {
         (nccl("--nccl-lib /none"), "there is no libnccl.so.2 at /none"),
         (nccl("--nccl-lib /etc/passwd"), "cannot load NCCL"),
         (nccl("--nccl-lib /lib/x86_64-linux-gnu/libm.so.6"), "is not NCCL"),
-        (nccl("--world-size 2"), "this host shows 1"),
+        (nccl("--world-size 5"), "at most 4 ranks can share a GPU, and this host shows 1"),
         (probe(&lab, &format!("--backend gloo --python {PYTHON}")), "has no PyTorch"),
         (probe(&lab, "--backend gloo --python /none"), "cannot run /none"),
         (probe(&lab, "--rank 1 --world-size 2"), "--master"),

@@ -13,6 +13,7 @@ pub mod sweep;
 pub mod worker;
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -62,23 +63,38 @@ pub fn run(request: &Request, observer: &Observer) -> Result<Results> {
     let choice = survey::choose(request, observer)?;
     let world_size = request.local_ranks.unwrap_or(choice.gpus.unwrap_or(2));
     let first = request.seat.clone().unwrap_or(Seat::first_of_local(world_size));
-    let task = |seat| worker::Task {
-        backend: choice.backend,
-        seat,
-        nccl_lib: choice.nccl_lib.clone(),
-        steps: request.sweep.steps(choice.backend, first.world_size),
-        // The supervisor's deadline comes first, and says more.
-        patience: request.deadline.saturating_mul(2),
+    let shared_gpus = choice.gpus.filter(|gpus| request.seat.is_none() && *gpus < world_size);
+    let command = |seat: Seat| -> Result<Command> {
+        let rank = seat.rank;
+        let task = worker::Task {
+            backend: choice.backend,
+            seat,
+            nccl_lib: choice.nccl_lib.clone(),
+            steps: request.sweep.steps(choice.backend, first.world_size),
+            // The supervisor's deadline comes first, and says more.
+            patience: request.deadline.saturating_mul(2),
+        };
+        let mut command = task.command(&choice.python)?;
+        if shared_gpus.is_some() {
+            // NCCL refuses two ranks on one GPU only if it takes them to be on one host.
+            command.env("NCCL_HOSTID", format!("ranksnoop-rank-{rank}"));
+        }
+        Ok(command)
     };
     let mut supervisor = Supervisor::new(request.deadline, observer);
-    supervisor.start(first.rank, task(first.clone()).command(&choice.python)?)?;
+    supervisor.start(first.rank, command(first.clone())?)?;
     if request.seat.is_none()
         && let Some(port) = supervisor.wait_for_port()
     {
         for rank in 1..world_size {
-            let seat = Seat { rank, local_rank: rank, port, ..first.clone() };
-            supervisor.start(rank, task(seat).command(&choice.python)?)?;
+            let local_rank = rank % shared_gpus.unwrap_or(world_size);
+            supervisor.start(rank, command(Seat { rank, local_rank, port, ..first.clone() })?)?;
         }
     }
-    Ok(Results::new(choice.backend, choice.reason, first.world_size, supervisor.finish()))
+    let mut results =
+        Results::new(choice.backend, choice.reason, first.world_size, supervisor.finish());
+    if let Some(gpus) = shared_gpus {
+        results.note_sharing(gpus);
+    }
+    Ok(results)
 }

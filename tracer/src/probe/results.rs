@@ -87,6 +87,14 @@ impl Results {
         }
     }
 
+    pub(super) fn note_sharing(&mut self, gpus: u32) {
+        self.using.push(format!(
+            "{} for {}, so NCCL takes each rank for a host and the speeds are not a real job's",
+            count(gpus, "GPU"),
+            count(self.world_size, "rank")
+        ));
+    }
+
     pub fn completed(&self) -> bool {
         self.completed
     }

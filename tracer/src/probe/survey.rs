@@ -12,6 +12,8 @@ use crate::failure::Usage;
 use crate::session::{Observer, own_program};
 
 const HAS_TORCH: &str = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))";
+/// Each takes a CUDA context and its buffers, so a mistyped --world-size would fill the GPU.
+const MOST_RANKS_A_GPU: u32 = 4;
 
 pub struct Choice {
     pub backend: Backend,
@@ -78,8 +80,8 @@ fn gpus(request: &Request, observer: &Observer, library: &Path) -> Result<u32> {
     };
     let wanted = request.local_ranks.filter(|_| request.seat.is_none()).unwrap_or(1);
     ensure!(
-        wanted <= gpus,
-        "{wanted} ranks need a GPU each, and this host shows {gpus}. Lower --world-size"
+        wanted.div_ceil(gpus) <= MOST_RANKS_A_GPU,
+        "at most {MOST_RANKS_A_GPU} ranks can share a GPU, and this host shows {gpus}. Lower --world-size"
     );
     Ok(gpus)
 }
