@@ -16,10 +16,9 @@ const TOOLS: [&str; 3] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2", "wheel==0
 const LICENCES: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "tracer-ebpf/LICENSE-GPL2"];
 
 pub fn build(sh: &Shell) -> Result<()> {
-    install::debian(sh, &["binutils", "iproute2", "nftables"])?;
-    let tools = install::venv(sh, &TOOLS.join("-").replace("==", "-"), &TOOLS)?.join("bin");
-    let binary = compile(sh, &tools)?;
-    check_linkage(&cmd!(sh, "objdump --dynamic-syms {binary}").read()?)?;
+    install::debian(sh, &["iproute2", "nftables"])?;
+    let tools = tools(sh)?;
+    let binary = compile(sh, &["ranksnoop"])?.join("ranksnoop");
 
     sh.remove_path("target/dist")?;
     let dist = sh.create_dir("target/dist")?;
@@ -45,15 +44,24 @@ pub fn build(sh: &Shell) -> Result<()> {
     Ok(sh.write_file("SHA256SUMS", sums + "\n")?)
 }
 
-fn compile(sh: &Shell, tools: &Path) -> Result<PathBuf> {
+fn tools(sh: &Shell) -> Result<PathBuf> {
+    Ok(install::venv(sh, &TOOLS.join("-").replace("==", "-"), &TOOLS)?.join("bin"))
+}
+
+/// Builds portable binaries of `packages`, of which ranksnoop is one, and gives their folder.
+pub fn compile(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    install::debian(sh, &["binutils"])?;
     let target = format!("{ARCH}-unknown-linux-gnu");
     let cargo_home = sh.var("CARGO_HOME").or(sh.var("HOME").map(|home| home + "/.cargo"))?;
     cmd!(sh, "cargo zigbuild --locked --release --target-dir target --target {target}.{GLIBC}")
-        .env("PATH", format!("{}:{}", tools.display(), sh.var("PATH")?))
+        .args(packages.iter().flat_map(|package| ["--package", package]))
+        .env("PATH", format!("{}:{}", tools(sh)?.display(), sh.var("PATH")?))
         // Panic messages would otherwise name the builder's home folder.
         .env("CARGO_ENCODED_RUSTFLAGS", format!("--remap-path-prefix={cargo_home}=cargo"))
         .run()?;
-    Ok(sh.current_dir().join(format!("target/{target}/release/ranksnoop")))
+    let folder = sh.current_dir().join(format!("target/{target}/release"));
+    check_linkage(&cmd!(sh, "objdump --dynamic-syms {folder}/ranksnoop").read()?)?;
+    Ok(folder)
 }
 
 /// `symbols` is the binary's dynamic symbol table, as objdump prints it.

@@ -98,6 +98,11 @@ pub fn torch(sh: &Shell) -> Result<PathBuf> {
     })
 }
 
+/// The prefix of an environment with the CUDA build of PyTorch that tests/nccl-double can carry.
+pub fn torch_for_cuda(sh: &Shell) -> Result<PathBuf> {
+    venv(sh, "torch-cuda-2.7.1", &["torch==2.7.1", "numpy"])
+}
+
 /// The path of `libnccl.so.2` from one of NVIDIA's wheels.
 pub fn nccl(sh: &Shell, wheel: &str, version: &str) -> Result<PathBuf> {
     let dir = once(sh, &format!("nccl-{version}"), |dir| {

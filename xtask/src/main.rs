@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod bench;
+mod bundle;
 mod cross;
 mod dist;
 mod ebpf;
@@ -51,13 +52,19 @@ enum Task {
         #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
         seconds: u32,
     },
-    /// Run NCCL's collectives on this machine's GPUs. NCCL_LIB may name the library
-    Gpu,
+    /// Build the GPU check in target/gpu-check, and run it if this machine has a GPU
+    Gpu {
+        /// Run it here on a stub of CUDA, with PyTorch's CUDA build (5 GB)
+        #[arg(long)]
+        rehearse: bool,
+        /// Arguments for the check, such as `--case probe`
+        arguments: Vec<String>,
+    },
     /// Run rustfmt, clippy and the Python checks, with warnings denied
     Lint,
     /// Install PyTorch, NCCL and guest kernels, then run the tests
     Test {
-        /// Add the slow suites: more kernels, more NCCL versions, slow scenarios, Slurm and the accuracy table
+        /// Add the slow suites: more kernels, more NCCL versions, slow scenarios, Slurm, the GPU check's rehearsal and the accuracy table
         #[arg(long)]
         full: bool,
         /// Arguments for the test programs, such as a name to filter by
@@ -75,7 +82,9 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
-        Task::Accuracy => suites::scored(&sh, true, &["--skip=guests::".into()]),
+        Task::Accuracy => {
+            suites::scored(&sh, true, &["--skip=guests::".into(), suites::NO_REHEARSAL.into()])
+        }
         Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::Demo => {
             install::debian(&sh, &["iproute2", "nftables"])?;
@@ -84,7 +93,10 @@ fn main() -> Result<()> {
         Task::Dist => dist::build(&sh),
         Task::Ebpf { check } => ebpf::build(&sh, check),
         Task::Fuzz { target, seconds } => fuzz::run(&sh, target, seconds),
-        Task::Gpu => gpu::run(&sh),
+        Task::Gpu { rehearse, arguments } => {
+            let device = if rehearse { gpu::Device::Stub } else { gpu::Device::Real };
+            gpu::run(&sh, device, &arguments)
+        }
         Task::Lint => lint::run(&sh),
         Task::Test { full: true, arguments } => suites::scored(&sh, true, &arguments),
         Task::Test { full: false, arguments } => suites::test(&sh, false, &arguments),

@@ -1,12 +1,13 @@
 //! The test command.
 
 use std::env;
+use std::path::Path;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::guest::Flavour;
-use crate::{accuracy, guest, install};
+use crate::{accuracy, bundle, guest, install};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
 pub const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
@@ -39,7 +40,9 @@ const PACKAGES: &[&str] = &[
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
 /// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
-const SLOW: &[&str] = &["bonds", "limits", "paths", "slurm", "speed"];
+const SLOW: &[&str] = &["bonds", "limits", "paths", "rehearsal", "slurm", "speed"];
+/// The rehearsal needs a download of 5 GB, so without `--full` an argument must name it.
+pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
 
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     install::debian(sh, &[PACKAGES, if full { MORE_PACKAGES } else { &[] }].concat())?;
@@ -52,11 +55,20 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_NCCL", env::join_paths(nccl?)?);
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
+    let rehearse = (full || arguments.iter().any(|argument| argument.contains("rehearsal")))
+        && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
+    if rehearse {
+        sh.set_var("RANKSNOOP_TEST_TORCH_CUDA", install::torch_for_cuda(sh)?);
+    }
 
     eprintln!(
         "skipped: collectives on a real GPU, which `cargo xtask gpu` runs where there is one"
     );
-    cmd!(sh, "cargo build --locked --package nccl-double").run()?;
+    cmd!(sh, "cargo build --locked --package nccl-double --package gpu-check").run()?;
+    cmd!(sh, "cargo test --locked --no-run").run()?;
+    let bundle = sh.current_dir().join("target/debug/gpu-bundle");
+    bundle::assemble(sh, Path::new("target/debug"), &bundle)?;
+    sh.set_var("RANKSNOOP_TEST_GPU_BUNDLE", bundle);
     // Many tests mostly wait for a timeout of TCP's or of a rule's.
     if sh.var_os("RUST_TEST_THREADS").is_none() {
         sh.set_var(
@@ -68,7 +80,8 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     let slow = SLOW
         .iter()
         .filter(|_| !full && arguments.is_empty())
-        .map(|suite| format!("--skip={suite}::"));
+        .map(|suite| format!("--skip={suite}::"))
+        .chain((!rehearse).then(|| NO_REHEARSAL.into()));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
         .run()?)
 }

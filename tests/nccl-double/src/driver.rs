@@ -29,6 +29,8 @@ crate::nvml::answer!(if gpus() == 0 { NO_DEVICE } else { 0 }; cuInit);
 crate::nvml::write_out! {
     cuDeviceGetCount(=> count: i32 = gpus());
     cuDevicePrimaryCtxRetain(=> context: usize = 1);
+    cuDevicePrimaryCtxGetState(_device, => flags: u32 = 0, active: i32 = 1);
+    cuCtxGetCurrent(=> context: usize = 1);
     cuStreamCreate(=> stream: usize = 1);
 }
 

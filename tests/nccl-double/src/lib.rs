@@ -6,6 +6,9 @@
 //!
 //! Linked as `libcuda.so` it is also a driver whose memory is the host's. Collectives never reach
 //! the real library: they are computed here, with or without it.
+//!
+//! Preloaded after the real libnccl, it is the CUDA runtime of PyTorch 2.7. PyTorch's NCCL calls
+//! then do reach the real library. Kernels do nothing, so collectives return and move no data.
 
 #![allow(non_snake_case, reason = "the exported names are NVIDIA's")]
 #![allow(
@@ -19,3 +22,4 @@ mod nccl;
 mod nvml;
 mod patch;
 mod runtime;
+mod torch;

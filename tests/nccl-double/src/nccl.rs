@@ -9,7 +9,7 @@ use libloading::Library;
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-static REAL: LazyLock<Option<Library>> = LazyLock::new(|| {
+pub static REAL: LazyLock<Option<Library>> = LazyLock::new(|| {
     let path = std::env::var("NCCL_DOUBLE_REAL").ok()?;
     Some(crate::patch::load(&path).unwrap_or_else(|error| panic!("cannot patch {path}: {error}")))
 });

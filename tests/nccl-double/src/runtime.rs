@@ -152,7 +152,7 @@ fn driver_function(name: &str) -> *const () {
         "cuDeviceGet" | "cuDeviceGetAttribute" | "cuCtxGetDevice" => first_is::<0> as _,
         "cuDeviceGetUuid" => uuid as _,
         _ if name.starts_with("cuGetError") => driver_error_text as _,
-        _ if name.starts_with("cuCtx") => returns::<0> as _,
+        _ if name.starts_with("cuCtx") || name.starts_with("cuLaunchKernel") => returns::<0> as _,
         _ => returns::<NOT_SUPPORTED> as _,
     }
 }

@@ -20,7 +20,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-const SYSTEM_PATH: &str = "/usr/sbin:/sbin:/bin:/usr/bin";
+pub const SYSTEM_PATH: &str = "/usr/sbin:/sbin:/bin:/usr/bin";
 
 pub struct Network {
     pub hosts: Vec<Host>,
@@ -34,6 +34,8 @@ pub struct Host {
     pub name: String,
     pub ip: Ipv4Addr,
     hosts_file: PathBuf,
+    /// The PATH of [`Self::sh`].
+    tools: String,
     /// Network, host name and mounts.
     namespaces: Arc<[File; 3]>,
 }
@@ -41,10 +43,16 @@ pub struct Host {
 impl Network {
     /// Hosts `node0` at 192.168.77.1, `node1` at 192.168.77.2 and so on, each with an `eth0`.
     pub fn new(size: u8) -> Result<Self> {
+        Self::with_tools(size, SYSTEM_PATH)
+    }
+
+    /// As [`Self::new`], with `ip`, `nft` and the shell's other commands taken from this PATH.
+    pub fn with_tools(size: u8, tools: &str) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("ranksnoop-lab-").tempdir()?;
         fs::set_permissions(dir.path(), fs::Permissions::from_mode(0o755))?;
-        let host =
-            |name: String, last| Host::new(name, Ipv4Addr::new(192, 168, 77, last), dir.path());
+        let host = |name: String, last| {
+            Host::new(name, Ipv4Addr::new(192, 168, 77, last), dir.path(), tools)
+        };
         let switch = host("switch".into(), 254)?;
         let hosts: Vec<_> = (0..size)
             .map(|index| host(format!("node{index}"), index + 1))
@@ -82,7 +90,7 @@ impl Network {
 }
 
 impl Host {
-    fn new(name: String, ip: Ipv4Addr, dir: &Path) -> Result<Self> {
+    fn new(name: String, ip: Ipv4Addr, dir: &Path, tools: &str) -> Result<Self> {
         let hosts_file = dir.join(format!("{name}.hosts"));
         let resolver = dir.join(format!("{name}.resolv.conf"));
         fs::write(&hosts_file, "")?;
@@ -111,7 +119,7 @@ impl Host {
             .context(
                 "cannot create network namespaces; in a container, start it with --privileged",
             )?;
-        Ok(Self { name, ip, hosts_file, namespaces: Arc::new(namespaces) })
+        Ok(Self { name, ip, hosts_file, tools: tools.into(), namespaces: Arc::new(namespaces) })
     }
 
     /// What `ip` takes after `netns`.
@@ -143,7 +151,7 @@ impl Host {
     /// Runs a shell script to its end, and gives its output.
     pub fn sh(&self, script: &str) -> Result<String> {
         let output =
-            self.command("/bin/sh").args(["-ec", script]).env("PATH", SYSTEM_PATH).output()?;
+            self.command("/bin/sh").args(["-ec", script]).env("PATH", &self.tools).output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let remedy = if complaint.contains("not found") {
             ". Install the packages iproute2 and nftables"

@@ -1,0 +1,113 @@
+//! What is run, and what must be seen. A new case is one more entry in [`CASES`].
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::background::Background;
+use crate::network::Network;
+use crate::signs::Sign::{self, *};
+
+pub struct Case {
+    pub name: &'static str,
+    pub job: Job,
+    pub fault: Option<Fault>,
+    pub signs: &'static [Sign],
+}
+
+pub enum Job {
+    /// `ranksnoop probe` on node0, with two ranks.
+    Probe,
+    /// torchrun on node0 and node1, with one rank each that takes these steps of rank.py.
+    Torch(&'static [&'static str]),
+}
+
+/// It keeps the job from ending, so the job is stopped once all signs are there.
+pub enum Fault {
+    /// The job's steps are the fault.
+    InSteps,
+    /// node1's job has this variable.
+    Variable(&'static str, &'static str),
+    /// Starts a process beside the job, given the hosts and the path of ranksnoop.
+    Bystander(fn(&Network, &Path) -> Result<Background>),
+}
+
+const MEBIBYTE: u64 = 1 << 20;
+
+pub const CASES: &[Case] = &[
+    Case {
+        name: "probe",
+        job: Job::Probe,
+        fault: None,
+        signs: &[
+            Succeeded,
+            ProbeResults,
+            Clean,
+            Ranks(2),
+            Connection("nccl-bootstrap"),
+            Moved("nccl-data", MEBIBYTE),
+        ],
+    },
+    Case {
+        name: "healthy",
+        job: Job::Torch(&["collectives"]),
+        fault: None,
+        signs: &[
+            Succeeded,
+            Printed("rank 0 finished its collectives"),
+            Printed("rank 1 finished its collectives"),
+            TorchResults,
+            Clean,
+            Ranks(2),
+            Connection("tcpstore"),
+            Connection("nccl-bootstrap"),
+            Connection("nccl-data"),
+            Moved("nccl-data", MEBIBYTE),
+        ],
+    },
+    Case {
+        name: "missing-rank",
+        job: Job::Torch(&["last-rank-stalls", "collectives"]),
+        fault: Some(Fault::InSteps),
+        signs: &[
+            Printed("rank 0 starts its collectives"),
+            Printed("rank 1 stalls"),
+            Named { code: "rank-missing", host: "node1" },
+            Ranks(2),
+            Connection("tcpstore"),
+            Connection("nccl-bootstrap"),
+        ],
+    },
+    Case {
+        name: "loopback",
+        job: Job::Torch(&["collectives"]),
+        fault: Some(Fault::Variable("NCCL_SOCKET_IFNAME", "lo")),
+        signs: &[
+            Named { code: "loopback-advertised", host: "node1" },
+            Ranks(2),
+            Connection("tcpstore"),
+            Connection("nccl-bootstrap"),
+            RefusedOnLoopback,
+        ],
+    },
+    Case {
+        name: "lossy-relay",
+        job: Job::Torch(&["collectives"]),
+        fault: Some(Fault::Bystander(lossy_relay)),
+        signs: &[
+            Named { code: "early-message-lost", host: "node1" },
+            Ranks(2),
+            Relayed("tcpstore"),
+            Relayed("nccl-bootstrap"),
+        ],
+    },
+];
+
+fn lossy_relay(network: &Network, ranksnoop: &Path) -> Result<Background> {
+    const RELAY_PORT: u16 = 15001;
+    // Under its own name, the finding would blame ranksnoop.
+    let (host, scand) = (&network.hosts[1], network.dir().join("scand"));
+    std::fs::copy(ranksnoop, &scand)?;
+    host.redirect_to(RELAY_PORT)?;
+    Background::when_ready(host.command(scand).args(["internal", "act", "relay", "lose"]))
+}
