@@ -38,6 +38,7 @@ fn pytorch_runs_with_neither_ebpf_nor_namespaces() {
         "healthy: INCOMPLETE",
         "saw the line `rank 1 finished its collectives`",
         "loopback: INCOMPLETE",
+        "cannot create network namespaces",
     ];
     ends(&lab, program, 3, &phrases);
 }

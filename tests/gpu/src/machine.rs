@@ -55,7 +55,8 @@ impl Machine {
         };
         doctor.args(["doctor", "--dir"]).arg(logs).env_remove("SUDO_UID");
         let (traces, checkup) = ask(&mut doctor, &logs.join("doctor.log"), deadline)?;
-        let refusal = checkup.lines().find_map(|line| line.strip_prefix("FAIL "));
+        let refusal = checkup.lines().find_map(|line| line.strip_prefix("FAIL ")?.split_once(' '));
+        let refusal = refusal.map(|(_subject, why)| why.trim());
         ensure!(traces || refusal.is_some(), "`ranksnoop doctor` broke down: {checkup}");
 
         let mut python = Command::new(&options.python);
@@ -97,6 +98,13 @@ impl Machine {
         let kernel = nix::sys::utsname::uname()?;
         let torch = self.torch.as_deref().map_or("no PyTorch".into(), |v| format!("PyTorch {v}"));
         let nccl = self.nccl.as_ref().map_or("none known".into(), |path| path.to_string_lossy());
-        Ok(format!("Linux {}, {torch}, NCCL: {nccl}", kernel.release().display()))
+        let mut text = format!("Linux {}, {torch}, NCCL: {nccl}", kernel.release().display());
+        let refusals = [
+            self.torch.as_ref().err(),
+            self.tracing.as_ref().err(),
+            self.namespaces.as_ref().err(),
+        ];
+        text.extend(refusals.into_iter().flatten().map(|error| format!("\n{error:#}")));
+        Ok(text)
     }
 }

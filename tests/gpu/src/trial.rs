@@ -24,8 +24,8 @@ pub fn run(
     folder: &Path,
     deadline: &Deadline,
 ) -> Result<Vec<Mark>> {
-    if let Some(obstacle) = obstacle(case, machine) {
-        return Ok(vec![Mark::Unchecked(format!("{obstacle:#}"))]);
+    if let Some(need) = lacking(case, machine) {
+        return Ok(vec![Mark::Unchecked(format!("the whole case, which needs {need}"))]);
     }
     fs::create_dir(folder)?;
     let network = machine.hosts()?;
@@ -54,20 +54,24 @@ pub fn run(
 }
 
 /// A healthy job is worth running anywhere. A fault needs its hosts, and a tracer to name it.
-fn obstacle<'a>(case: &Case, machine: &'a Machine) -> Option<&'a anyhow::Error> {
-    if let (Job::Torch(_), Err(error)) = (&case.job, &machine.torch) {
-        return Some(error);
+fn lacking(case: &Case, machine: &Machine) -> Option<&'static str> {
+    match case.fault {
+        _ if matches!(case.job, Job::Torch(_)) && machine.torch.is_err() => Some("PyTorch"),
+        Some(_) if machine.tracing.is_err() => Some("eBPF"),
+        Some(_) if machine.namespaces.is_err() => Some("network namespaces"),
+        _ => None,
     }
-    case.fault.as_ref()?;
-    machine.tracing.as_ref().err().or(machine.namespaces.as_ref().err())
 }
 
 fn mark(sign: &Sign, seen: &Seen, machine: &Machine) -> Mark {
-    match &machine.tracing {
-        Err(error) if sign.needs_tracing() => Mark::Unchecked(format!("{sign}: {error}")),
-        _ if sign.needs_gpu() && machine.stub.is_some() => Mark::NeedsGpu(sign.to_string()),
-        _ if sign.shows_in(seen) => Mark::Saw(sign.to_string()),
-        _ => Mark::Missed(sign.to_string()),
+    if sign.needs_tracing() && machine.tracing.is_err() {
+        Mark::Unchecked(format!("{sign}, which needs eBPF"))
+    } else if sign.needs_gpu() && machine.stub.is_some() {
+        Mark::NeedsGpu(sign.to_string())
+    } else if sign.shows_in(seen) {
+        Mark::Saw(sign.to_string())
+    } else {
+        Mark::Missed(sign.to_string())
     }
 }
 
