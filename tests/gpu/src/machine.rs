@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -70,7 +71,8 @@ impl Machine {
             Stub::new(double, nccl.as_deref().context("--rehearse needs --nccl-lib")?, &bundle)
         };
         // It is only for whoever reads the results.
-        let _ = ask(&mut Command::new("nvidia-smi"), &logs.join("nvidia-smi.log"), deadline);
+        let briefly = deadline.at_most(Duration::from_secs(15));
+        let _ = ask(&mut Command::new("nvidia-smi"), &logs.join("nvidia-smi.log"), &briefly);
         Ok(Self {
             stub: options.rehearse.as_deref().map(stub).transpose()?,
             torch: match fact("torch: ") {

@@ -65,12 +65,11 @@ fn main() -> ExitCode {
 fn check(options: &Options) -> Result<Grade> {
     let (started, limit) = (Instant::now(), Duration::from_secs(options.time_limit.into()));
     let end = Deadline::after(limit)?;
-    let deadline = || end.at_most(limit / 4);
     std::fs::create_dir_all(&options.results)
         .with_context(|| format!("cannot create {}", options.results.display()))?;
     let mut summary = Summary::create(&options.results.join("summary.txt"))?;
     let scratch = tempfile::tempdir()?;
-    let machine = Machine::survey(options, scratch.path(), &deadline())?;
+    let machine = Machine::survey(options, scratch.path(), &end)?;
     summary.say(&machine.describe()?)?;
 
     let wanted =
@@ -78,7 +77,7 @@ fn check(options: &Options) -> Result<Grade> {
     for case in CASES.iter().filter(|case| wanted(case.name)) {
         let begun = Instant::now();
         let marks = if !end.has_passed() {
-            trial::run(case, &machine, &scratch.path().join(case.name), &deadline())
+            trial::run(case, &machine, &scratch.path().join(case.name), &end.at_most(limit / 4))
                 .unwrap_or_else(|error| vec![Mark::Missed(format!("the job start: {error:#}"))])
         } else {
             vec![Mark::Unchecked("the check was out of time, or interrupted".into())]
