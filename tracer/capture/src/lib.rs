@@ -6,6 +6,7 @@
 mod digest;
 mod files;
 mod host;
+mod ledger;
 mod lookup;
 mod message;
 mod process;
@@ -13,6 +14,7 @@ mod protocol;
 mod reader;
 pub mod redact;
 mod socket;
+mod stack;
 mod thinning;
 mod traffic;
 pub mod wire;
@@ -23,11 +25,13 @@ use serde::{Deserialize, Serialize};
 pub use self::digest::{Digest, Retired};
 pub use self::files::{Extent, Loaded, Unread, is_capture, load, load_counting};
 pub use self::host::*;
+pub use self::ledger::*;
 pub use self::lookup::*;
 pub use self::message::*;
 pub use self::process::*;
 pub use self::protocol::Protocol;
 pub use self::socket::*;
+pub use self::stack::*;
 pub use self::traffic::*;
 pub use self::writer::Writer;
 
@@ -55,6 +59,8 @@ number! {
     ProcessId(u32);
     /// A socket within a capture. Each new connection attempt counts as a new socket.
     SocketId(u64);
+    /// One process's handle on a communicator, within a capture. It is never reused.
+    CommunicatorId(u32);
     /// The inode of a network namespace.
     Netns(u32);
     Pid(u32);
@@ -176,6 +182,41 @@ pub enum Body {
         socket: SocketId,
         #[serde(flatten)]
         change: Change,
+    },
+    /// The process's calls of this library are counted from now on, or else why they cannot be.
+    Probed {
+        process: ProcessId,
+        library: Library,
+        refused: Option<Errno>,
+    },
+    /// Its time is that of the call that makes it, which may never return.
+    Communicator(Box<Communicator>),
+    /// Replaces an earlier one about the same communicator.
+    Ledger(Box<Ledger>),
+    /// Calls with numbers that every rank saves, so that hosts can be compared.
+    Marks {
+        communicator: CommunicatorId,
+        calls: Vec<Call>,
+    },
+    Closed {
+        communicator: CommunicatorId,
+        by: Closing,
+    },
+    /// Replaces an earlier one about the same process.
+    Activity(Activity),
+    /// Replaces an earlier one about the same process.
+    Stack(Box<Stack>),
+    /// The bytes that all of a host's RDMA ports have sent and received, when that has changed.
+    Rdma {
+        netns: Netns,
+        bytes: u64,
+    },
+    /// NVIDIA's driver has logged an error of the GPU at this PCI address.
+    Xid {
+        device: String,
+        code: u32,
+        /// The job's process that the message names.
+        process: Option<ProcessId>,
     },
     Lost {
         stage: LossStage,

@@ -135,6 +135,12 @@ structs! {
         members = by_interface
     }
 
+    Communicator { communicator, process, library, origin, rank, size }
+    Ledger { communicator, latest, exchanges }
+    Stack { process, frames, state, since, is_working, children }
+    Frame { function: Program, file: Program, line, installed }
+    Child { pid, state, frame }
+
     Options { reuse_address, reuse_port, ipv6_only }
     Bytes { written, acked, arrived, read }
     Manner { mapped, main_thread }
@@ -160,6 +166,15 @@ enums! {
         PortUse { netns, taken, time_wait }
         Traffic(traffic)
         Socket { socket, change }
+        Probed { process, library, refused }
+        Communicator(communicator)
+        Ledger(ledger)
+        Marks { communicator, calls }
+        Closed { communicator, by }
+        Activity(activity)
+        Stack(stack)
+        Rdma { netns, bytes }
+        Xid { device: Vocabulary, code, process }
         Lost { stage, count }
         Tick
         End
@@ -204,6 +219,12 @@ enums! {
         Name { text: Hosts }
         Unknown
     }
+    Origin {
+        Id { hash }
+        Split { parent, number, colour, key }
+        Store { prefix: AddressKey }
+        Unseen
+    }
     Status {
         Code(code)
         Signal(signal)
@@ -214,7 +235,7 @@ kept! {
     bool, u8, u16, u32, u64, [u32; 2], RangeInclusive<u16>, jiff::Timestamp,
     Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
     Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
-    TcpState
+    TcpState, i32, Activity, Call, Closing, CommunicatorId, Exchange, Library, ThreadState
 }
 
 impl Fields for ProcessFacts {

@@ -228,7 +228,7 @@ impl<'c> Reader<'_, 'c> {
                 *total = total.saturating_add(*count);
             }
             Body::Tick => self.watched_until = self.watched_until.max(at),
-            Body::End | Body::Unknown => {}
+            _ => {}
         }
         Some(())
     }

@@ -1,0 +1,63 @@
+//! Where a process is, read without pausing it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{HostTime, Pid, ProcessId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stack {
+    pub process: ProcessId,
+    /// The main thread's, innermost first. Empty without Python, or if they could not be read.
+    pub frames: Vec<Frame>,
+    /// The main thread's.
+    pub state: ThreadState,
+    /// The first of the unbroken run of readings that had these frames.
+    pub since: HostTime,
+    /// Whether its main thread or its loaders have computed, read or written to speak of since the
+    /// reading before. Spinning counts, and the polls of background threads do not.
+    pub is_working: bool,
+    /// Its forked children, such as a data loader's workers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub children: Vec<Child>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    pub function: String,
+    /// The last parts of its path: from the package for an installed one, or else its own name.
+    pub file: String,
+    pub line: u32,
+    /// It is the standard library's or an installed package's, and not the job's own code.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub installed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Child {
+    pub pid: Pid,
+    pub state: ThreadState,
+    /// Its innermost frame of the job's own code.
+    pub frame: Option<Frame>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ThreadState {
+    /// On a processor, and its stack moves.
+    Running,
+    /// On a processor all the time, with one stack, as in CUDA's synchronisation.
+    Spinning,
+    /// Asleep in a call from CUDA's driver or runtime.
+    InCuda,
+    /// Asleep on a lock or a condition.
+    Futex,
+    /// In a timed sleep, or paused.
+    Sleeping,
+    /// In a read, a poll or another wait for a socket, a pipe or a child.
+    Blocked,
+    DiskWait,
+    /// By a signal, a debugger or a freezer.
+    Stopped,
+    #[serde(other)]
+    Unknown,
+}
