@@ -28,6 +28,8 @@ enum Series {
     Host(Netns),
     PortUse(Netns),
     Traffic(Netns, IpAddr, IpAddr),
+    Rdma(Netns),
+    Xids,
     Process(ProcessId, Reading),
     Socket(SocketId, Reading),
 }
@@ -39,9 +41,11 @@ enum Reading {
     Latest,
     Repeated,
     Talk,
+    Stack,
 }
 
-const READINGS: [Reading; 4] = [Reading::Life, Reading::Latest, Reading::Repeated, Reading::Talk];
+const READINGS: [Reading; 5] =
+    [Reading::Life, Reading::Latest, Reading::Repeated, Reading::Talk, Reading::Stack];
 
 impl Series {
     /// How many of its first events stay, and how many of its latest.
@@ -50,15 +54,24 @@ impl Series {
             Self::Ticks | Self::Traffic(..) => (0, 1),
             // Its first one places it among the hosts.
             Self::Host(_) => (1, 1),
-            Self::PortUse(_) => (64, 64),
+            Self::PortUse(_) | Self::Xids => (64, 64),
+            Self::Rdma(_) => (1, 2),
             Self::Process(_, Reading::Talk) => (256, 64),
             Self::Process(_, reading) | Self::Socket(_, reading) => match reading {
                 Reading::Life => (usize::MAX, 0),
                 Reading::Latest => (1, 2),
                 Reading::Repeated => (64, 64),
                 Reading::Talk => (32, 16),
+                Reading::Stack => (0, 4),
             },
         }
+    }
+
+    fn outlasts_a_stop(self) -> bool {
+        matches!(
+            self,
+            Self::Socket(_, Reading::Latest) | Self::Process(_, Reading::Stack) | Self::Rdma(_)
+        )
     }
 }
 
@@ -117,8 +130,7 @@ impl Digest {
             // The readings from before a stop show whether the job was still moving.
             Body::Timeout { .. } | Body::Stop { .. } => {
                 for (series, kept) in &mut self.series {
-                    if matches!(series, Series::Socket(_, Reading::Latest)) && kept.first.len() < 8
-                    {
+                    if series.outlasts_a_stop() && kept.first.len() < 8 {
                         kept.first.extend(kept.latest.drain(..));
                     }
                 }
@@ -215,6 +227,9 @@ fn series_of(body: &Body) -> Option<Series> {
         Body::Signal { process, .. } | Body::NoDescriptor { process, .. } => {
             Series::Process(*process, Reading::Repeated)
         }
+        Body::Stack(stack) => Series::Process(stack.process, Reading::Stack),
+        Body::Rdma { netns, .. } => Series::Rdma(*netns),
+        Body::Xid { .. } => Series::Xids,
         Body::Lookup(lookup) => Series::Process(lookup.process, Reading::Talk),
         Body::Socket { socket, change } => Series::Socket(
             *socket,
@@ -277,6 +292,15 @@ mod tests {
         assert_eq!(digest.events().count(), 4 * CLOSED_AT_EACH_END + 1);
         assert_eq!(digest.series.len(), 2 * CLOSED_AT_EACH_END + 1);
         assert_eq!(digest.retired().unwrap().sockets, 20_000 - 2 * CLOSED_AT_EACH_END as u64);
+    }
+
+    #[test]
+    fn the_latest_stacks_stay_and_those_before_a_stop() {
+        let stacks = || std::iter::repeat_n(crate::stack::example(), 100);
+        let stop = Body::Timeout { launch: crate::LaunchId(1) };
+        let kept = digest(stacks().chain([stop]).chain(stacks()));
+        let times = Vec::from_iter(kept.events().map(|event| event.t.0));
+        assert_eq!(times, [96, 97, 98, 99, 100, 197, 198, 199, 200]);
     }
 
     #[test]

@@ -9,7 +9,8 @@ pub struct Stack {
     pub process: ProcessId,
     /// The main thread's, innermost first. Empty without Python, or if they could not be read.
     pub frames: Vec<Frame>,
-    /// The main thread's.
+    /// The main thread's. While that waits for a backward pass which is `Spinning` or `InCuda` on
+    /// another thread, it is that thread's.
     pub state: ThreadState,
     /// The first of the unbroken run of readings that had these frames.
     pub since: HostTime,
@@ -45,7 +46,8 @@ pub struct Child {
 pub enum ThreadState {
     /// On a processor, and its stack moves.
     Running,
-    /// On a processor all the time, with one stack, as in CUDA's synchronisation.
+    /// On a processor all the time, with one stack or with none that can be read, as in CUDA's
+    /// synchronisation.
     Spinning,
     /// Asleep in a call from CUDA's driver or runtime.
     InCuda,
@@ -60,4 +62,16 @@ pub enum ThreadState {
     Stopped,
     #[serde(other)]
     Unknown,
+}
+
+#[cfg(test)]
+pub(crate) fn example() -> super::Body {
+    super::Body::Stack(Box::new(Stack {
+        process: ProcessId(1),
+        frames: Vec::new(),
+        state: ThreadState::Futex,
+        since: HostTime(0),
+        is_working: false,
+        children: Vec::new(),
+    }))
 }

@@ -36,6 +36,11 @@ enum Subject {
     Launches,
     Process(ProcessId),
     Socket(SocketId),
+    /// Its latest when the job was first stopped.
+    StackAtStop(ProcessId),
+    Stack(ProcessId),
+    Rdma(Netns),
+    Xids,
     Losses,
 }
 
@@ -60,6 +65,7 @@ impl Thinning {
             return;
         }
         (self.seen, self.latest) = (self.seen + 1, event.t);
+        self.note_standing(event);
         let subject = match &event.body {
             Body::Host(facts) => {
                 return drop(self.needed.insert(Subject::Host(facts.netns), vec![event.clone()]));
@@ -91,6 +97,37 @@ impl Thinning {
             _ => return,
         };
         self.needed.entry(subject).or_default().push(event.clone());
+    }
+
+    /// Keeps the latest of where the ranks and the hardware stand.
+    fn note_standing(&mut self, event: &Event) {
+        let (subject, most) = match &event.body {
+            Body::Stack(stack) => (Subject::Stack(stack.process), 2),
+            Body::Rdma { netns, .. } => (Subject::Rdma(*netns), 2),
+            Body::Xid { .. } => (Subject::Xids, MOST_EVENTS_OF_ONE),
+            Body::Exit { process, .. } if !self.head_processes.contains(process) => {
+                self.needed.remove(&Subject::StackAtStop(*process));
+                return drop(self.needed.remove(&Subject::Stack(*process)));
+            }
+            Body::Timeout { .. } | Body::Stop { .. } => return self.keep_stacks(),
+            _ => return,
+        };
+        let events = self.needed.entry(subject).or_default();
+        events.push(event.clone());
+        events.drain(..events.len().saturating_sub(most));
+    }
+
+    fn keep_stacks(&mut self) {
+        let read = self.needed.keys().filter_map(|subject| match subject {
+            Subject::Stack(process) => Some(*process),
+            _ => None,
+        });
+        for process in read.collect::<Vec<_>>() {
+            if !self.needed.contains_key(&Subject::StackAtStop(process)) {
+                let stacks = self.needed.remove(&Subject::Stack(process)).unwrap_or_default();
+                self.needed.insert(Subject::StackAtStop(process), stacks);
+            }
+        }
     }
 
     fn add_loss(&mut self, event: &Event, stage: LossStage, more: u64) {
@@ -137,5 +174,23 @@ impl Thinning {
             self.next = Some(Cut { head, bridge, tail: size });
         }
         self.next.take_if(|cut| size >= self.limit.max(cut.tail + self.limit / 8))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bridge_has_the_latest_stacks_and_those_before_a_stop() {
+        let mut thinning = Thinning::new(100);
+        thinning.cut(50);
+        let stacks = || std::iter::repeat_n(crate::stack::example(), 10);
+        let bodies = stacks().chain([Body::Timeout { launch: crate::LaunchId(1) }]).chain(stacks());
+        (0..).zip(bodies).for_each(|(t, body)| thinning.note(&Event { t: HostTime(t), body }));
+        thinning.cut(75);
+        let bridge = thinning.cut(100).unwrap().bridge;
+        let stacks = bridge.iter().filter(|event| matches!(event.body, Body::Stack(_)));
+        assert_eq!(Vec::from_iter(stacks.map(|event| event.t.0)), [8, 9, 19, 20]);
     }
 }

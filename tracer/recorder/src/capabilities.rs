@@ -4,7 +4,7 @@ use anyhow::Result;
 use caps::{CapSet, Capability, CapsHashSet};
 
 /// docs/privilege.md says what each is for.
-const KEPT: [Capability; 10] = [
+const KEPT: [Capability; 11] = [
     Capability::CAP_BPF,
     Capability::CAP_DAC_READ_SEARCH,
     Capability::CAP_NET_ADMIN,
@@ -12,6 +12,7 @@ const KEPT: [Capability; 10] = [
     Capability::CAP_PERFMON,
     Capability::CAP_SETGID,
     Capability::CAP_SETUID,
+    Capability::CAP_SYSLOG,
     Capability::CAP_SYS_ADMIN,
     Capability::CAP_SYS_PTRACE,
     Capability::CAP_SYS_RESOURCE,

@@ -25,6 +25,7 @@ pub mod proc;
 mod processes;
 mod programs;
 pub mod protocol;
+mod rdma;
 mod recorder;
 mod scope;
 pub mod selection;
@@ -32,11 +33,13 @@ pub mod server;
 mod settings;
 mod snapshot;
 mod sockets;
+pub mod stacks;
 pub mod syscalls;
 mod tcp_info;
 mod threads;
 mod traffic;
 mod watched;
+mod xid;
 
 use std::time::Duration;
 

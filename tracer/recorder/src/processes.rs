@@ -69,6 +69,10 @@ impl Processes {
         Handle::started_at(pid, *started)
     }
 
+    pub fn of_job(&self) -> &HashMap<ProcessId, ProcessFacts> {
+        &self.of_job
+    }
+
     /// The id of a process that has been introduced.
     pub fn known(&self, pid: u32) -> Option<ProcessId> {
         self.living.get(&pid).map(|(id, _)| *id)

@@ -64,6 +64,8 @@ impl Selector {
         let unknown =
             pids.into_iter().filter(|pid| !own.contains(pid) && due(*pid) && !followed(*pid));
         let mut stats: Vec<_> = unknown.filter_map(|pid| proc::stat(Pid(pid))).collect();
+        // Nor what the recorder itself runs, which a cgroup may hold too.
+        stats.retain(|stat| stat.ppid as u32 != std::process::id());
         stats.sort_by_key(|stat| (stat.starttime, stat.pid));
 
         let mut in_cgroup = HashSet::new();

@@ -8,7 +8,7 @@ use super::links::Links;
 use super::namespaces::View;
 use super::snapshot::{Diag, Entry};
 use super::traffic::{Meter, Progress};
-use super::{host, now};
+use super::{host, now, rdma};
 use ranksnoop_capture::{Body, Event, HostFacts, TcpState, Traffic};
 
 pub struct Watched {
@@ -16,6 +16,7 @@ pub struct Watched {
     diag: Diag,
     links: Option<Links>,
     meter: Meter,
+    rdma: rdma::Counters,
     facts: Option<HostFacts>,
     /// Listing firewall rules can take seconds, so it has a thread.
     reading: Option<JoinHandle<std::io::Result<HostFacts>>>,
@@ -32,6 +33,7 @@ impl Watched {
             links: view.inside(Links::open).flatten().ok(),
             view: view.into(),
             meter: Meter::default(),
+            rdma: rdma::Counters::default(),
             facts: None,
             reading: None,
             stale: true,
@@ -74,6 +76,11 @@ impl Watched {
             .flat_map(|facts| &facts.interfaces)
             .any(|interface| interface.link.bond.is_some());
         self.meter.add(self.view.netns, progress, self.links.as_ref(), has_bond)
+    }
+
+    pub fn rdma(&mut self) -> Option<Body> {
+        let bytes = self.rdma.news(&self.view.root)?;
+        Some(Body::Rdma { netns: self.view.netns, bytes })
     }
 
     pub fn port_use(&self) -> Option<Body> {

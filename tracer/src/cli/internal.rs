@@ -8,7 +8,7 @@ use clap::Subcommand;
 use crate::lab::actors::Actor;
 use crate::probe::{nccl, worker};
 use crate::session::{collector, privilege, signals};
-use ranksnoop_recorder::{capabilities, server};
+use ranksnoop_recorder::{capabilities, server, stacks};
 
 /// The processes that ranksnoop starts for itself. These are no interface, and may change.
 #[derive(Subcommand)]
@@ -25,6 +25,8 @@ pub enum Internal {
         max_bytes: u64,
     },
     Witness,
+    /// Standard input says whose
+    ReadStacks,
     /// Write man pages and shell completions under a `share` folder, for packages
     Manuals {
         share: PathBuf,
@@ -79,6 +81,7 @@ impl Internal {
                 )?;
             }
             Self::Witness => signals::witness()?,
+            Self::ReadStacks => stacks::reader::serve()?,
             Self::Manuals { share } => super::manuals::write(&share)?,
             Self::ProbeRank { task } => {
                 worker::conclude(serde_json::from_str::<worker::Task>(&task)?.perform())

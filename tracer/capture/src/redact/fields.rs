@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use super::addresses::Block;
+use super::job_names::is_public_module;
 use crate::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +23,8 @@ pub enum Kind {
     AddressKey,
     /// The name or the path of a script, or of one of the job's programs or threads.
     Program,
+    /// The name of a Python function that is not everybody's.
+    Function,
     /// A scheduler's or a launcher's.
     JobId,
     /// A kernel's, which a site may have put its own name in.
@@ -138,7 +141,6 @@ structs! {
     Communicator { communicator, process, library, origin, rank, size }
     Ledger { communicator, latest, exchanges }
     Stack { process, frames, state, since, is_working, children }
-    Frame { function: Program, file: Program, line, installed }
     Child { pid, state, frame }
 
     Options { reuse_address, reuse_port, ipv6_only }
@@ -268,6 +270,17 @@ impl Fields for ProcessFacts {
         file_settings(nccl_conf, visitor);
         settings(flags, visitor);
         libraries.visit(visitor);
+    }
+}
+
+impl Fields for Frame {
+    fn visit(&mut self, visitor: Visitor) {
+        let Self { function, file, line: _, installed } = self;
+        // A job's own code may be installed too.
+        if !(*installed && is_public_module(file)) {
+            function.visit(Kind::Function, visitor);
+            file.visit(Kind::Program, visitor);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Aliases for what tells which work a job does: its programs, its store keys and its id.
+//! Aliases for what tells which work a job does: its programs, its functions, its store keys and its id.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
@@ -15,6 +15,17 @@ const PUBLIC_PROGRAMS: &str = "accelerate audit bash command cuda-EvtHandlr dash
 /// The parts of store keys that PyTorch itself chooses.
 const PUBLIC_KEY_PARTS: &str = "MASTER_ADDR MASTER_PORT agent assigned_ranks cpu cuda default_pg \
     gloo init last_member last_rank nccl num_members rdzv role_info terminal_state torchelastic worker";
+/// Modules of the standard library and well-known packages, in which ranks often stand.
+const PUBLIC_MODULES: &str = "_pyio asyncio codecs concurrent contextlib copy ctypes functools \
+    genericpath glob gzip http importlib io json logging multiprocessing os pathlib pdb pickle \
+    posixpath queue random runpy selectors shutil socket ssl subprocess tarfile tempfile threading \
+    urllib zipfile zipimport \
+    PIL accelerate boto3 botocore datasets deepspeed filelock fsspec huggingface_hub jax lightning \
+    megatron mpi4py numpy pandas pyarrow pytorch_lightning ray requests safetensors torch \
+    torchvision tqdm transformers triton urllib3 vllm wandb";
+/// Python's own names for code that has none.
+const NAMELESS: [&str; 7] =
+    ["<module>", "<lambda>", "<genexpr>", "<listcomp>", "<dictcomp>", "<string>", "<stdin>"];
 /// A larger number in a key may be a job's id, unless it has been seen to be a rank.
 const SMALL: u32 = 100;
 
@@ -28,10 +39,17 @@ static NCCL_KEY: LazyLock<Regex> = LazyLock::new(|| {
 /// The job's id follows it.
 const RENDEZVOUS: &str = "torch.rendezvous.";
 
+/// `file` is an installed frame's.
+pub fn is_public_module(file: &str) -> bool {
+    let module = file.trim_start_matches("<frozen ").split(['/', '.', '>']).next();
+    PUBLIC_MODULES.split(' ').any(|public| Some(public) == module)
+}
+
 #[derive(Default)]
 pub struct JobNames {
     ranks: HashSet<String>,
     programs: Numbering,
+    functions: Numbering,
     key_parts: Numbering,
     ids: Numbering,
 }
@@ -62,12 +80,20 @@ impl JobNames {
     }
 
     pub fn program(&mut self, name: &str) -> String {
-        let is_listed = PUBLIC_PROGRAMS.split(' ').any(|public| public == name);
+        let is_listed =
+            PUBLIC_PROGRAMS.split(' ').any(|public| public == name) || NAMELESS.contains(&name);
         if is_listed || is_torchrun(name) || hands_off(name) || PYTHON.is_match(name) {
             return name.into();
         }
         let extension = [".py", ".sh"].into_iter().find(|known| name.ends_with(known));
         format!("program{}{}", self.programs.of(name), extension.unwrap_or_default())
+    }
+
+    pub fn function(&mut self, name: &str) -> String {
+        if NAMELESS.contains(&name) {
+            return name.into();
+        }
+        format!("function{}", self.functions.of(name))
     }
 
     /// Part by part, so that the keys of one group still share their start.

@@ -89,6 +89,7 @@ impl Aliases {
     fn text(&mut self, text: &str, kind: Kind) -> String {
         let replace = |piece| match piece {
             Piece::Address(block) => self.addresses.alias(block).address.to_string(),
+            Piece::Function(name) => self.job_names.function(name),
             Piece::Hardware(address) => self.names.hardware(address),
             Piece::Host(name) => self.names.host(name),
             Piece::Id(id) => digest(id),

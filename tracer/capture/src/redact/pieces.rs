@@ -14,6 +14,7 @@ pub enum Piece<'a> {
     Address(Block),
     /// A MAC address, with or without its colons.
     Hardware(&'a str),
+    Function(&'a str),
     Host(&'a str),
     Id(&'a str),
     JobId(&'a str),
@@ -42,6 +43,7 @@ macro_rules! pattern {
 pub fn of(text: &str, kind: Kind) -> Vec<Piece<'_>> {
     let finders: &[fn(&str) -> Found] = match kind {
         Kind::File => return vec![Piece::Path(text)],
+        Kind::Function => return vec![Piece::Function(text)],
         Kind::Id => return vec![Piece::Id(text)],
         Kind::JobId => return vec![Piece::JobId(text)],
         Kind::Key | Kind::AddressKey => return vec![Piece::Key(text)],

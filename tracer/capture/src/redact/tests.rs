@@ -48,6 +48,26 @@ fn a_jobs_keys_programs_and_id_are_hidden_and_what_every_job_has_is_not() {
 }
 
 #[test]
+fn frames_are_hidden_unless_they_are_everybodys() {
+    let cases = [
+        (true, "wait threading.py", "wait threading.py"),
+        (true, "Tensor.backward torch/_tensor.py", "Tensor.backward torch/_tensor.py"),
+        (true, "_run_code <frozen runpy>", "_run_code <frozen runpy>"),
+        (true, "Moon.shoot moonshot/aim/model.py", "function1 dir1/dir2/program1.py"),
+        (false, "audit queue.py", "function2 program2.py"),
+        (false, "<module> queue.py", "<module> program2.py"),
+    ];
+    let mut frames = Vec::from(cases.map(|(installed, before, _)| {
+        let (function, file) = before.split_once(' ').unwrap();
+        crate::Frame { function: function.into(), file: file.into(), line: 1, installed }
+    }));
+    let mut aliases = Survey::default().aliases();
+    frames.visit(&mut |field| aliases.replace(field));
+    let after = frames.iter().map(|frame| format!("{} {}", frame.function, frame.file));
+    assert_eq!(Vec::from_iter(after), cases.map(|(.., after)| after));
+}
+
+#[test]
 fn addresses_are_found_however_they_are_written() {
     let unique = "fd15:1515:1515:1515:1515:1515:1515:1515";
     become_these([

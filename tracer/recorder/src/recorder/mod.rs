@@ -1,7 +1,9 @@
 //! Turns what the kernel and the host show into a capture's events.
 
 mod adoption;
+mod hardware;
 mod records;
+mod stacks;
 mod surveys;
 
 use std::collections::HashMap;
@@ -21,8 +23,9 @@ use super::processes::Processes;
 use super::protocol::{Reply, Request};
 use super::scope::Scope;
 use super::sockets::Sockets;
+use super::stacks::Stacks;
 use super::watched::Watched;
-use super::{host, now};
+use super::{host, now, xid};
 use ranksnoop_capture::{Body, Depth, Event, LaunchId, Netns, Pid};
 
 const REVIEW: Duration = Duration::from_millis(250);
@@ -42,6 +45,9 @@ pub struct Recorder {
     adoption: Adoption,
     watched: HashMap<Netns, Watched>,
     names: Names,
+    /// With the time of its latest review. `None` with `--light`.
+    stacks: Option<(Stacks, Instant)>,
+    kernel_log: Option<xid::Log>,
     /// Wanted once the records so far are handled.
     surveys: Vec<(Netns, Survey)>,
     launches: u32,
@@ -69,6 +75,8 @@ impl Recorder {
             adoption: Adoption::default(),
             watched: HashMap::new(),
             names: Names::default(),
+            stacks: (depth != Depth::Light).then(|| (Stacks::new(client), Instant::now())),
+            kernel_log: xid::Log::open(),
             surveys: Vec::new(),
             launches: 0,
             wrappers: Vec::new(),
@@ -98,6 +106,7 @@ impl Recorder {
                 None
             }
         };
+        self.read_stacks(answer.as_ref());
         // Ahead of the events, so that no capture, however it is cut, has a gap without its count.
         let kernel = self.kernel.iter_mut().filter(|_| !self.out.is_empty());
         let losses: Vec<_> = kernel.flat_map(Kernel::new_losses).collect();
@@ -174,6 +183,7 @@ impl Recorder {
     fn review(&mut self) {
         self.last_review = Instant::now();
         self.adopt();
+        self.note_hardware();
         if self.scope.review(now(), &mut self.out) {
             self.watched.values_mut().for_each(|watched| watched.stale = true);
         }

@@ -1,0 +1,40 @@
+//! Keeps [`crate::stacks`] told of what is recorded, and records what it finds.
+
+use std::time::{Duration, Instant};
+
+use super::Recorder;
+use crate::now;
+use crate::protocol::Reply;
+
+const BETWEEN_REVIEWS: Duration = Duration::from_millis(100);
+
+impl Recorder {
+    /// To be called once for each batch of outgoing events, with the request's answer if any.
+    pub(super) fn read_stacks(&mut self, answer: Option<&Reply>) {
+        let Some((stacks, reviewed)) = &mut self.stacks else { return };
+        self.out.iter().for_each(|event| stacks.progress.note(event));
+        if answer.is_none() && reviewed.elapsed() < BETWEEN_REVIEWS {
+            return;
+        }
+        *reviewed = Instant::now();
+        stacks.review(&self.processes);
+        if matches!(answer, Some(Reply::Attached(_))) {
+            stacks.read_all();
+        }
+        if stacks.needs_counters() {
+            let counters = self.watched.iter().flat_map(|(netns, watched)| {
+                let entries = watched.sockets(true).unwrap_or_default().into_iter();
+                entries.filter_map(|entry| self.sockets.id_of(*netns, &entry).zip(entry.info))
+            });
+            stacks.progress.count(now(), counters);
+            stacks.review(&self.processes);
+        }
+        for (process, event) in stacks.finished(matches!(answer, Some(Reply::Synced))) {
+            let released = self.out.len();
+            self.scope.release_process(process, &mut self.out);
+            self.out[released..].iter().for_each(|event| stacks.progress.note(event));
+            self.out.push(event);
+        }
+        stacks.start_looks(&self.processes);
+    }
+}

@@ -1,0 +1,160 @@
+//! The short-lived process that parses a rank's memory, and the recorder's side of it.
+//!
+//! The job chooses every byte that a reader sees. So it has the job's user and tight limits, and the
+//! recorder bounds what it answers.
+
+mod confinement;
+mod cuda;
+mod python;
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::confinement::User;
+use super::frames;
+use crate::proc::Handle;
+use ranksnoop_capture::{Frame, Pid, ThreadState};
+
+const PATIENCE: Duration = Duration::from_secs(8);
+const LONGEST_ANSWER: usize = 256 << 10;
+/// Readers that cannot be killed pile up while a file system hangs.
+const MOST_LINGERING: usize = 16;
+
+static LINGERING: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    user: User,
+    /// The rank, and then its children.
+    subjects: Vec<Subject>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Subject {
+    pub pid: Pid,
+    started: u64,
+    /// Where its stack begins. `fork` keeps this, and `exec` draws another.
+    image: u64,
+    is_running: bool,
+    /// Of the threads that may be asleep in CUDA.
+    pub stack_pointers: Vec<Option<u64>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Seen {
+    /// Of a child, only the innermost of the job's own.
+    pub frames: Vec<Frame>,
+    pub moves: bool,
+    /// For each of the subject's stack pointers.
+    pub in_cuda: Vec<bool>,
+}
+
+impl Subject {
+    pub fn of(process: &Handle, state: ThreadState) -> Option<Self> {
+        let stat = process.stat()?;
+        Some(Self {
+            pid: process.pid,
+            started: stat.starttime,
+            image: stat.startstack,
+            is_running: state == ThreadState::Running,
+            stack_pointers: Vec::new(),
+        })
+    }
+
+    /// Unless its pid has gone to another process, or it has run another program.
+    fn open(&self) -> Option<Handle> {
+        Handle::started_at(self.pid, self.started)
+            .filter(|process| process.stat().is_some_and(|stat| stat.startstack == self.image))
+    }
+}
+
+/// What a reader sees of each subject, or nothing if it fails.
+pub(super) fn ask(rank: &Handle, subjects: Vec<Subject>) -> Vec<Seen> {
+    let Some(user) = User::of(rank) else { return Vec::new() };
+    let request = Request { user, subjects };
+    let answer = run(&request).inspect_err(|error| {
+        log::debug!("the stack of pid {} cannot be read: {error:#}", rank.pid)
+    });
+    // py-spy reads by pid, so only a subject that is still the same was surely the one that it read.
+    let checked = |(subject, seen): (&Subject, Seen)| match subject.open() {
+        Some(_) => Seen {
+            frames: seen.frames.into_iter().take(frames::MOST).map(frames::bounded).collect(),
+            ..seen
+        },
+        None => Seen::default(),
+    };
+    request.subjects.iter().zip(answer.unwrap_or_default()).map(checked).collect()
+}
+
+fn run(request: &Request) -> Result<Vec<Seen>> {
+    ensure!(LINGERING.load(Ordering::Relaxed) < MOST_LINGERING, "too many readers hang");
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut child = Command::new("/proc/self/exe")
+        .arg0("ranksnoop")
+        .args(["internal", "read-stacks"])
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(theirs.try_clone()?))
+        .stdout(OwnedFd::from(theirs))
+        .stderr(Stdio::null())
+        .spawn()?;
+    let answer = converse(&ours, &serde_json::to_vec(request)?);
+    if answer.is_err() || !matches!(child.try_wait(), Ok(Some(_))) {
+        dispose_of(child, request.user.uid);
+    }
+    serde_json::from_slice(&answer?).context("the reader gave no answer")
+}
+
+fn converse(mut stream: &UnixStream, request: &[u8]) -> Result<Vec<u8>> {
+    let deadline = Instant::now() + PATIENCE;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.write_all(request)?;
+    stream.shutdown(Shutdown::Write)?;
+    let (mut answer, mut piece) = (Vec::new(), [0; 8192]);
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        ensure!(!left.is_zero() && answer.len() <= LONGEST_ANSWER, "the reader passed its limits");
+        stream.set_read_timeout(Some(left))?;
+        match stream.read(&mut piece) {
+            Ok(0) => return Ok(answer),
+            Ok(length) => answer.extend(&piece[..length]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error).context("the reader does not answer"),
+        }
+    }
+}
+
+/// Kills and reaps it on a thread of its own, since it may be in a wait that nothing ends.
+fn dispose_of(mut child: Child, uid: u32) {
+    let _ = std::thread::Builder::new().spawn(move || {
+        LINGERING.fetch_add(1, Ordering::Relaxed);
+        if matches!(child.try_wait(), Ok(None)) && child.kill().is_err() {
+            // The recorder has no CAP_KILL, and a user may signal their own processes.
+            // SAFETY: it takes only numbers. libc's wrapper would change every thread.
+            unsafe { libc::syscall(libc::SYS_setresuid, u32::MAX, uid, u32::MAX) };
+            let _ = child.kill();
+        }
+        let _ = child.wait();
+        LINGERING.fetch_sub(1, Ordering::Relaxed);
+    });
+}
+
+/// The reader's process. Standard input is the request.
+pub fn serve() -> Result<()> {
+    let Request { user, subjects } = serde_json::from_reader(io::stdin().lock())?;
+    confinement::enter(&user, &subjects, PATIENCE)?;
+    let rank = subjects.first().context("nothing to read")?;
+    let in_cuda = cuda::is_caller(&rank.open().context("it has ended")?, &rank.stack_pointers);
+    let mut seen = python::read(&subjects);
+    seen[0].in_cuda = in_cuda;
+    Ok(io::stdout().write_all(&serde_json::to_vec(&seen)?).and_then(|()| io::stdout().flush())?)
+}

@@ -1,0 +1,145 @@
+//! What a thread is doing, from a few glances at /proc.
+
+use std::time::Duration;
+
+use procfs::FromRead;
+use procfs::process::{Stat, Status};
+
+use crate::proc::Handle;
+use ranksnoop_capture::ThreadState;
+
+const GLANCES: usize = 7;
+/// No multiple of a usual polling interval.
+const BETWEEN_GLANCES: Duration = Duration::from_millis(13);
+const SYS_FUTEX_WAITV: libc::c_long = 449;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Glance {
+    /// Never `Spinning` or `InCuda`, which only its stack can tell.
+    pub state: ThreadState,
+    /// Of one that sleeps in a system call.
+    pub stack_pointer: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Thread<'a> {
+    pub process: &'a Handle,
+    pub id: u32,
+}
+
+impl<'a> Thread<'a> {
+    pub fn main(process: &'a Handle) -> Self {
+        Self { process, id: process.pid.0 }
+    }
+
+    fn read(self, file: &str) -> String {
+        self.process.text(&format!("task/{}/{file}", self.id)).unwrap_or_default()
+    }
+
+    /// While this stays the same, a thread that is asleep has not woken.
+    pub fn switches(self) -> Option<u64> {
+        let status = Status::from_read(self.read("status").as_bytes()).ok()?;
+        Some(status.voluntary_ctxt_switches? + status.nonvoluntary_ctxt_switches?)
+    }
+
+    fn glance(self) -> Glance {
+        let letter = Stat::from_read(self.read("stat").as_bytes()).map_or('?', |stat| stat.state);
+        match letter {
+            'S' | 'D' | 'I' => classify(letter, &self.read("syscall"), &self.read("wchan")),
+            _ => classify(letter, "", ""),
+        }
+    }
+}
+
+/// What each thread mostly does. One that sleeps in a loop is often caught on its way to a processor.
+pub fn of(threads: &[Thread]) -> Vec<Glance> {
+    let mut glances = vec![Vec::new(); threads.len()];
+    for round in 0..GLANCES {
+        if round > 0 {
+            std::thread::sleep(BETWEEN_GLANCES);
+        }
+        threads.iter().zip(&mut glances).for_each(|(thread, seen)| seen.push(thread.glance()));
+    }
+    glances.iter().filter_map(|seen| usual(seen)).collect()
+}
+
+fn usual(glances: &[Glance]) -> Option<Glance> {
+    let weight = |glance: &&Glance| {
+        let count = glances.iter().filter(|other| other.state == glance.state).count();
+        if glance.state == ThreadState::Running { count } else { 3 * count }
+    };
+    glances.iter().max_by_key(weight).copied()
+}
+
+/// `call` is empty for a user whom Yama keeps from tracing, and `function` where it is hidden.
+fn classify(letter: char, call: &str, function: &str) -> Glance {
+    let mut words = call.split_whitespace();
+    let number = words.next().and_then(|number| number.parse().ok()).filter(|number| *number >= 0);
+    // Six arguments, the stack pointer and the program counter.
+    let values: Vec<_> =
+        words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+    let is_in = |names: &[&str]| names.iter().any(|name| function.contains(name));
+    let state = match (letter, number) {
+        ('T' | 't', _) => ThreadState::Stopped,
+        _ if is_in(&["refrigerator", "do_freezer_trap", "get_signal"]) => ThreadState::Stopped,
+        ('D', _) => ThreadState::DiskWait,
+        _ if letter == 'R' || call.starts_with("running") => ThreadState::Running,
+        ('S' | 'I', Some(number)) if number != libc::SYS_restart_syscall => {
+            in_call(number, &values)
+        }
+        _ if is_in(&["futex", "locks_lock", "setlk"]) => ThreadState::Futex,
+        _ if is_in(&["nanosleep", "pause", "sigsuspend"]) => ThreadState::Sleeping,
+        _ if function.len() > 1 => ThreadState::Blocked,
+        _ => ThreadState::Unknown,
+    };
+    Glance {
+        state,
+        stack_pointer: values.get(6).copied().filter(|_| state != ThreadState::Stopped),
+    }
+}
+
+fn in_call(number: libc::c_long, arguments: &[u64]) -> ThreadState {
+    match (number, arguments) {
+        (libc::SYS_futex | SYS_FUTEX_WAITV | libc::SYS_flock | libc::SYS_fcntl, _) => {
+            ThreadState::Futex
+        }
+        (libc::SYS_nanosleep | libc::SYS_clock_nanosleep, _)
+        | (libc::SYS_rt_sigsuspend | libc::SYS_rt_sigtimedwait, _)
+        // With no descriptors, which is how Python slept before 3.11.
+        | (libc::SYS_pselect6, [0, ..])
+        | (libc::SYS_ppoll, [_, 0, ..]) => ThreadState::Sleeping,
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_pause, _) | (libc::SYS_select, [0, ..]) | (libc::SYS_poll, [_, 0, ..]) => {
+            ThreadState::Sleeping
+        }
+        _ => ThreadState::Blocked,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ThreadState::*;
+    use super::*;
+
+    #[test]
+    fn a_state_comes_from_the_call_or_else_from_the_kernels_function() {
+        let call = |number, first| format!("{number} {first:#x} 0x1 0x0 0x0 0x0 0x0 0x7ff0 0x400");
+        for (letter, call, function, state) in [
+            ('S', call(libc::SYS_futex, 9), "0", Futex),
+            ('S', call(libc::SYS_pselect6, 0), "do_select", Sleeping),
+            ('S', call(libc::SYS_pselect6, 4), "do_select", Blocked),
+            ('S', call(libc::SYS_restart_syscall, 0), "hrtimer_nanosleep", Sleeping),
+            ('S', call(libc::SYS_futex, 9), "do_freezer_trap", Stopped),
+            ('D', call(libc::SYS_futex, 9), "__refrigerator", Stopped),
+            ('D', "-1 0x7ff0 0x400".into(), "folio_wait_bit_common", DiskWait),
+            ('S', "running".into(), "0", Running),
+            ('S', String::new(), "futex_wait_queue", Futex),
+            ('S', String::new(), "pipe_read", Blocked),
+            ('S', String::new(), "0", Unknown),
+            ('Z', String::new(), "", Unknown),
+        ] {
+            assert_eq!(classify(letter, &call, function).state, state, "{call} {function}");
+        }
+        assert_eq!(classify('S', &call(libc::SYS_futex, 9), "").stack_pointer, Some(0x7ff0));
+    }
+}
