@@ -31,6 +31,7 @@ mod schema;
 mod sharing;
 mod slurm;
 mod speed;
+mod stacks;
 mod strangers;
 mod support;
 mod survival;

@@ -98,6 +98,15 @@ pub fn torch(sh: &Shell) -> Result<PathBuf> {
     })
 }
 
+/// The interpreter of conda-forge's build of this CPython.
+pub fn python(sh: &Shell, version: &str) -> Result<PathBuf> {
+    let prefix = once(sh, &format!("python-{version}"), |dir| {
+        let create = "create --yes --quiet --always-copy --channel conda-forge".split(' ');
+        Ok(cmd!(sh, "micromamba {create...} --prefix {dir} python={version}").run()?)
+    })?;
+    Ok(prefix.join("bin/python"))
+}
+
 /// The prefix of an environment with the CUDA build of PyTorch that tests/nccl-double can carry.
 pub fn torch_for_cuda(sh: &Shell) -> Result<PathBuf> {
     venv(sh, "torch-cuda-2.7.1", &["torch==2.7.1", "numpy"])

@@ -1,7 +1,7 @@
 //! The test command.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -17,6 +17,8 @@ const MORE_NCCL: &[(&str, &str)] =
 /// Debian 11 has Linux 5.10, Debian 12 has 6.1 and Debian 13 has 6.12.
 const SUITES: &[&str] = &["bullseye"];
 const MORE_SUITES: &[&str] = &["bookworm", "trixie"];
+/// Those whose stacks are read, besides Debian's.
+const MORE_PYTHONS: &[&str] = &["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
 const PACKAGES: &[&str] = &[
     "busybox-static",
     "chromium",
@@ -35,6 +37,7 @@ const PACKAGES: &[&str] = &[
     "qemu-system-x86",
     "strace",
     "sudo",
+    "zstd",
 ];
 
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
@@ -55,6 +58,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_NCCL", env::join_paths(nccl?)?);
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
+    sh.set_var("RANKSNOOP_TEST_PYTHONS", env::join_paths(pythons(sh, full)?)?);
     let rehearse = (full || arguments.iter().any(|argument| argument.contains("rehearsal")))
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
@@ -84,6 +88,18 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .chain((!rehearse).then(|| NO_REHEARSAL.into()));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
         .run()?)
+}
+
+fn pythons(sh: &Shell, full: bool) -> Result<Vec<PathBuf>> {
+    let mut pythons = vec![PathBuf::from("/usr/bin/python3")];
+    if full && !install::on_path("micromamba") {
+        eprintln!("skipped: the stacks of CPython {MORE_PYTHONS:?}, which micromamba installs");
+    } else if full {
+        for version in MORE_PYTHONS {
+            pythons.push(install::python(sh, version)?);
+        }
+    }
+    Ok(pythons)
 }
 
 /// As [`test`], and then prints how the scenarios were diagnosed.

@@ -93,6 +93,12 @@ impl Guest {
         Self { kernel: kernel.into(), release, root }
     }
 
+    /// Adds this machine's files or folders, which may be given as patterns.
+    pub fn with_files(self, paths: &str) -> Self {
+        sh(self.root.path(), &format!("cp -rL --parents {paths} ."));
+        self
+    }
+
     /// What `uname -r` gives in the guest.
     pub fn release(&self) -> &str {
         &self.release
