@@ -32,6 +32,8 @@ enum Row {
     Launch,
     Memory,
     Report,
+    Groups,
+    History,
 }
 
 #[derive(Parser)]
@@ -94,6 +96,8 @@ fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
         Row::Flood => footprint::flood(lab, rounds(3)),
         Row::Launch => footprint::launch(lab, rounds(9)),
         Row::Memory => footprint::memory(lab),
-        Row::Report => reporting::print(lab, rounds(7)),
+        Row::Report => reporting::loopback(lab, rounds(7)),
+        Row::Groups => reporting::groups(lab, rounds(7)),
+        Row::History => reporting::long_history(lab),
     }
 }

@@ -1,10 +1,13 @@
-//! `ranksnoop report` on a large cluster's captures, against only reading them.
+//! The diagnosis of large clusters and of a long job, against only reading their captures.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::time::Instant;
 
 use crate::statistics::{Estimate, heading};
 use crate::support::cluster::Cluster;
+use crate::support::steering::COLLECTOR;
 use crate::support::{Lab, Program, RANKSNOOP};
 
 const HOSTS: u32 = 1024;
@@ -27,19 +30,52 @@ fn run(lab: &Lab, arguments: &[&str]) -> Run {
     }
 }
 
-/// The folder of packed captures, in which host 77 has the fault.
-fn generate(lab: &Lab, hosts: u32) -> String {
+type Generator = fn(u32, u32, &Path);
+
+/// The folder of packed captures, in which host or rank 77 has the fault.
+fn generate(lab: &Lab, hosts: u32, generator: Generator) -> String {
     let folder = lab.path(&hosts.to_string());
     fs::create_dir(&folder).unwrap();
-    Cluster::write(hosts, 77, folder.as_ref());
+    generator(hosts, 77, folder.as_ref());
     for file in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
         fs::write(&file, zstd::bulk::compress(&fs::read(&file).unwrap(), 3).unwrap()).unwrap();
     }
     folder
 }
 
-pub fn print(lab: &Lab, rounds: u32) {
-    let (large, small) = (generate(lab, HOSTS), generate(lab, HOSTS / 10));
+pub fn loopback(lab: &Lab, rounds: u32) {
+    let title = format!("A report on {HOSTS} hosts of 8 ranks");
+    print(lab, rounds, &title, Cluster::write, ["error[loopback-advertised]", "gpu-0077"]);
+}
+
+pub fn groups(lab: &Lab, rounds: u32) {
+    let title = format!("A report on {} ranks in {} groups", HOSTS * 8, HOSTS + 8);
+    print(lab, rounds, &title, Cluster::write_groups, ["[rank-missing]", "rank 77 of 8192"]);
+}
+
+/// A rank that uses its store a million times, which is four events each, and then lacks a peer.
+pub fn long_history(lab: &Lab) {
+    let mut job = lab.run(0, Program::train(0, 2, &["use_store_a_million_times", "init"]));
+    job.wait_for("used the store");
+    let waiting = Instant::now();
+    job.wait_for("note[rank-missing]");
+    let delay = waiting.elapsed().as_secs_f64();
+    let collector = procfs::process::Process::new(lab.helper(COLLECTOR).as_raw()).unwrap();
+    let live = collector.status().unwrap().vmhwm.unwrap() as f64 / 1024.0;
+    job.stop();
+    let capture = zstd::Decoder::new(fs::File::open(&lab.captures_of(0)[0]).unwrap()).unwrap();
+    let report = run(lab, &[RANKSNOOP, "report", &lab.path("captures")]);
+    assert!(report.output.contains("error[rank-missing]"), "{}", report.output);
+    heading("A missing rank after a long history", &["Measure", "Value"]);
+    println!("| Events | {} |", BufReader::new(capture).lines().count());
+    println!("| Seconds from the wait's start to its note | {delay:.1} |");
+    println!("| Peak memory of the live diagnosis, MiB | {live:.0} |");
+    println!("| Peak memory of `report`, MiB | {:.0} |", report.mebibytes);
+    println!("| Seconds of `report` | {:.1} |", report.seconds);
+}
+
+fn print(lab: &Lab, rounds: u32, title: &str, generator: Generator, answer: [&str; 2]) {
+    let [large, small] = [HOSTS, HOSTS / 10].map(|hosts| generate(lab, hosts, generator));
     let own = std::env::current_exe().unwrap();
     let commands = [
         [RANKSNOOP, "report", &large],
@@ -48,13 +84,10 @@ pub fn print(lab: &Lab, rounds: u32) {
     ];
     let runs: Vec<_> = (0..rounds).map(|_| commands.map(|command| run(lab, &command))).collect();
     let report = &runs[0][0].output;
-    assert!(
-        report.contains("error[loopback-advertised]") && report.contains("gpu-0077"),
-        "{report}"
-    );
+    assert!(answer.iter().all(|phrase| report.contains(phrase)), "{report}");
 
     let over = |measure: fn(&[Run; 3]) -> f64| Estimate::of(runs.iter().map(measure));
-    heading(&format!("A report on {HOSTS} hosts of 8 ranks"), &["Measure", "Value"]);
+    heading(title, &["Measure", "Value"]);
     println!("| Lines, with the fault named | {} |", report.lines().count());
     println!("| Seconds | {:.2} |", over(|[large, ..]| large.seconds));
     println!("| Peak memory, MiB | {:.0} |", over(|[large, ..]| large.mebibytes));

@@ -52,6 +52,15 @@ fn mpich_wraps_each_rank_of_real_nccl() {
 }
 
 #[test]
+fn one_rank_of_hundreds_holds_up_every_group() {
+    let folder = tempfile::tempdir().unwrap();
+    crate::support::cluster::Cluster::write_groups(32, 77, folder.path());
+    let report = crate::support::Outcome::of(&[folder.path().into()]);
+    assert_eq!(report.column("findings", "hosts"), [r#"["gpu-0009"]"#]);
+    report.says(&["[rank-missing]", "rank 77 of 256", "pid 5005"]);
+}
+
+#[test]
 fn a_failed_run_and_a_good_one_in_one_folder_beside_a_damaged_file() {
     let lab = Lab::new(2);
     lab[1].set_hosts_file("127.0.1.1 node1\n").unwrap();

@@ -166,7 +166,7 @@ fn the_size_limit_keeps_the_start_up_and_the_latest_events() {
 }
 
 #[test]
-fn the_live_diagnosis_keeps_the_latest_events_and_the_file_keeps_all() {
+fn the_diagnosis_retires_closed_sockets_and_the_file_keeps_all() {
     let lab = Lab::new(1);
     let _holder = lab.outsider(0, squatter(7000));
     let code = [lab.gate("start"), churn(12_000), "socket.create_server(('', 7000))".into()];
@@ -178,8 +178,10 @@ fn the_live_diagnosis_keeps_the_latest_events_and_the_file_keeps_all() {
     lab.open("start");
     job.fails();
     let live = Outcome::printed_by(&mut attach);
-    live.names("port-in-use", &["node0"]).says(&["reads the whole capture"]);
-    assert!(live.json["lost_by_stage"]["live-diagnosis"].as_u64() > Some(0));
+    live.names("port-in-use", &["node0"]);
+    let report = lab.report();
+    report.names("port-in-use", &["node0"]).says(&["from the middle of the run, all closed"]);
+    assert_eq!(live.json["remarks"], report.json["remarks"]);
     assert_eq!(lab.capture_text(0).matches(r#""change":"accept""#).count(), 12_000);
 }
 
@@ -197,9 +199,8 @@ fn a_rank_that_is_killed_after_a_million_events_is_named() {
     ranks[0].fails();
     let live = ranks[1].fails();
     assert!(live.contains("rank 1 on node1 was killed by SIGKILL, before"), "{live}");
-    assert!(live.contains("had no part in this diagnosis"), "{live}");
     let report = lab.report();
-    report.names("peer-died", &["node1"]).says(&["did not fit the size limit"]);
+    report.names_ranks("peer-died", &["node1"], "rank 1").says(&["did not fit the size limit"]);
     let kept = lab.capture_text(1).lines().count() as u64;
     assert!(kept + report.json["lost_events"].as_u64().unwrap() > 1_000_000);
 }
@@ -254,7 +255,10 @@ fn loss_before_a_rank_goes_missing_or_after_a_start_up_changes_no_verdict() {
     let mut second = lab.run(0, Program::train(1, 3, &[]));
     first.wait_for("note[rank-missing]").stop();
     second.stop();
-    lab.report().names("rank-missing", &[]).is("proven").says(&["rank 2 of 3 never came"]);
+    lab.report()
+        .names_ranks("rank-missing", &[], "rank 2")
+        .is("proven")
+        .says(&["rank 2 of 3 never came"]);
 }
 
 #[test]

@@ -27,7 +27,10 @@ fn a_missing_torch_rank_is_named_from_the_stores_host_alone() {
     ranks[0].wait_for("note[rank-missing]: ranks 1, 3 of 4 not here yet");
     stop_all(&mut ranks);
     for report in [lab.report(), lab.report_of(0)] {
-        report.names("rank-missing", &[]).is("proven").says(&["ranks 1, 3 of 4 never came"]);
+        report
+            .names_ranks("rank-missing", &[], "ranks 1, 3")
+            .is("proven")
+            .says(&["ranks 1, 3 of 4 never came"]);
     }
     lab.report_of(1).is_quiet();
 }
@@ -56,7 +59,7 @@ fn a_missing_nccl_rank() {
         start(&lab, &[(0, 3), (2, 3)], |rank, size| lab.nccl(&library, "job", rank, size));
     ranks[0].wait_for("note[rank-missing]: rank 1 of 3");
     stop_all(&mut ranks);
-    lab.report().names("rank-missing", &[]).says(&["rank 1 of 3 never came"]);
+    lab.report().names_ranks("rank-missing", &[], "rank 1").says(&["rank 1 of 3 never came"]);
 }
 
 #[test]
@@ -120,7 +123,7 @@ fn the_first_rank_to_go_is_blamed_and_its_victims_are_not() {
             Program::train(rank, size, &steps).env("TRAIN_SIGNAL", signal)
         });
         ranks.iter_mut().for_each(|rank| drop(rank.fails()));
-        lab.report().names("peer-died", &["node1"]).says(&[
+        lab.report().names_ranks("peer-died", &["node1"], "rank 1").says(&[
             phrase,
             "ranks 0, 2 exited with status 1",
             "ranks 0, 2 on node0, node2: connected to its peers, then exited with status 1",

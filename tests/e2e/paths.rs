@@ -127,7 +127,9 @@ fn a_hang_with_clean_sockets_is_not_tcps_doing() {
     ranks.iter_mut().for_each(|rank| _ = rank.wait_for("hanging"));
     lab.wait_for_finding("TCP is not the cause");
     stop_all(&mut ranks);
-    lab.report().is_clean().says(&["TCP is not the cause", "py-spy", "RDMA"]);
+    let report = lab.report();
+    report.is_quiet().says(&["TCP is not the cause", "py-spy", "RDMA"]);
+    assert_eq!(report.json["verdict"], "inconclusive");
 }
 
 #[test]

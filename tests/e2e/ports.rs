@@ -209,7 +209,7 @@ fn a_helper_that_cannot_bind_is_not_the_jobs_fault() {
         lab.run(0, Program::train(0, 1, &["init", "hang"]).under(&["sh", "-c", &helper, "sh"]));
     job.wait_for("hanging").stop();
     assert!(!job.output().contains("error["));
-    lab.report().is_clean();
+    lab.report().is_quiet();
 }
 
 #[test]

@@ -96,7 +96,10 @@ fn one_rank_that_fails_while_the_others_go_on_is_named() {
     let mut ranks = [0, 1].map(|rank| lab.run(0, Program::train(rank, 2, &steps)));
     lab.wait_for_finding("error[peer-died]");
     stop_all(&mut ranks);
-    lab.report().names("peer-died", &["node0"]).is("proven").says(&["rank 1 on node0 exited"]);
+    lab.report()
+        .names_ranks("peer-died", &["node0"], "rank 1")
+        .is("proven")
+        .says(&["rank 1 on node0 exited"]);
 }
 
 #[test]
@@ -108,7 +111,10 @@ fn a_rank_that_is_killed_after_logging_its_metrics_is_named() {
     let ranks = lab.run_each(|rank| Program::train(rank, 2, &steps).env("TRAIN_SIGNAL", 9));
     ranks.into_iter().for_each(|mut rank| drop(rank.fails()));
     for report in [lab.report(), lab.report_of(1)] {
-        report.names("peer-died", &["node1"]).is("proven").says(&["then killed by SIGKILL"]);
+        report
+            .names_ranks("peer-died", &["node1"], "rank 1")
+            .is("proven")
+            .says(&["then killed by SIGKILL"]);
     }
 }
 

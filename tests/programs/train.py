@@ -18,6 +18,26 @@ def init():
     dist.init_process_group("gloo", timeout=TIMEOUT)
 
 
+def init_by_url():
+    url, rank, size = os.environ["TRAIN_URL"].split()
+    dist.init_process_group("gloo", url, TIMEOUT, int(size), int(rank))
+
+
+def spawned(rank, size, port):
+    if port == "any":
+        with socket.create_server(("", 0)) as free:
+            port = str(free.getsockname()[1])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    dist.init_process_group("gloo", rank=rank, world_size=size, timeout=TIMEOUT)
+    reduce()
+    finish()
+
+
+def spawn():
+    processes, size, port = os.environ["TRAIN_SPAWN"].split()
+    torch.multiprocessing.spawn(spawned, (int(size), port), int(processes))
+
+
 def reduce(group=None, elements=4):
     tensor = torch.ones(elements)
     dist.all_reduce(tensor, group=group)
@@ -96,6 +116,13 @@ def store():
     return dist.TCPStore(host, port, 2, is_master, TIMEOUT)
 
 
+def use_store_a_million_times():
+    own = dist.TCPStore("127.0.0.1", 29600, is_master=True)
+    for step in range(1_000_000):
+        own.check([f"step/{step}"])
+    print("used the store", flush=True)
+
+
 def set_and_exit():
     """A SET has no reply, so its sender can be gone before it arrives."""
     client = store()
@@ -124,6 +151,11 @@ def try_metrics_port():
         metrics.listen()
     except OSError:
         pass
+
+
+def share_metrics_port():
+    global metrics
+    metrics = socket.create_server(("", 9300), reuse_port=True)
 
 
 def crash_on_rank_1():
@@ -192,5 +224,6 @@ def finish():
     dist.destroy_process_group()
 
 
-for step in sys.argv[1:] or ["init", "reduce", "finish"]:
-    globals()[step]()
+if __name__ == "__main__":
+    for step in sys.argv[1:] or ["init", "reduce", "finish"]:
+        globals()[step]()

@@ -10,28 +10,57 @@ use xshell::Shell;
 #[derive(Deserialize)]
 struct Scenario {
     scenario: String,
-    planted: Vec<String>,
-    all_hosts: Vec<String>,
-    each_host: Vec<Vec<String>>,
+    planted: Planted,
+    all_hosts: Vec<Named>,
+    each_host: Vec<Vec<Named>>,
+}
+
+/// Hosts and ranks are given where the fault has such.
+#[derive(Debug, Deserialize)]
+struct Planted {
+    codes: Vec<String>,
+    hosts: Option<Vec<String>>,
+    ranks: Option<Vec<u32>>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Named {
+    code: String,
+    hosts: Vec<String>,
+    ranks: Vec<u32>,
 }
 
 /// From best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Grade {
     Right,
-    /// Nothing, or only some of what was planted.
-    Unnamed,
-    /// Something that was not planted.
+    /// Nothing, or only some of the planted codes, hosts and ranks.
+    Silent,
+    /// A code, a host or a rank that was not planted.
     Wrong,
 }
 
+fn compare<T: PartialEq>(planted: Option<&[T]>, named: &[T]) -> Grade {
+    match planted {
+        Some(planted) if named.iter().any(|one| !planted.contains(one)) => Grade::Wrong,
+        Some(planted) if planted.iter().any(|one| !named.contains(one)) => Grade::Silent,
+        _ => Grade::Right,
+    }
+}
+
 impl Scenario {
-    fn grade(&self, named: &[String]) -> Grade {
-        match self.planted.iter().all(|code| named.contains(code)) {
-            _ if named.iter().any(|code| !self.planted.contains(code)) => Grade::Wrong,
-            true => Grade::Right,
-            false => Grade::Unnamed,
-        }
+    fn grade(&self, named: &[Named]) -> Grade {
+        let Planted { codes, hosts, ranks } = &self.planted;
+        let of_codes =
+            compare(Some(codes), &Vec::from_iter(named.iter().map(|one| one.code.clone())));
+        let places = named.iter().flat_map(|one| {
+            [compare(hosts.as_deref(), &one.hosts), compare(ranks.as_deref(), &one.ranks)]
+        });
+        places.fold(of_codes, Grade::max)
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.planted.codes.is_empty()
     }
 
     fn together(&self) -> Grade {
@@ -54,12 +83,12 @@ pub fn begin(sh: &Shell) -> Result<PathBuf> {
 /// Prints the table, and fails on a false alarm, or on a wrong name from all hosts.
 pub fn conclude(scores: &str) -> Result<()> {
     let all = scores.lines().map(serde_json::from_str).collect::<Result<Vec<Scenario>, _>>()?;
-    let (healthy, faulty): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.planted.is_empty());
-    println!("\n{:<32} right wrong not named", format!("{} runs with a fault", faulty.len()));
+    let (healthy, faulty): (Vec<_>, Vec<_>) = all.iter().partition(|one| one.is_healthy());
+    println!("\n{:<32} right silent wrong", format!("{} runs with a fault", faulty.len()));
     let row = |title: &str, grades: Vec<Grade>| {
-        let [right, wrong, unnamed] = [Grade::Right, Grade::Wrong, Grade::Unnamed]
+        let [right, silent, wrong] = [Grade::Right, Grade::Silent, Grade::Wrong]
             .map(|grade| grades.iter().filter(|one| **one == grade).count());
-        println!("  {title:<30} {right:>5} {wrong:>5} {unnamed:>9}");
+        println!("  {title:<30} {right:>5} {silent:>6} {wrong:>5}");
     };
     row("from all hosts", faulty.iter().map(|one| one.together()).collect());
     row("from the best single host", faulty.iter().filter_map(|one| one.alone().min()).collect());
@@ -85,7 +114,26 @@ pub fn conclude(scores: &str) -> Result<()> {
     }
     // One host may see nothing but a true consequence of another's fault.
     let failed =
-        wrong.iter().filter(|one| one.planted.is_empty() || one.together() == Grade::Wrong).count();
+        wrong.iter().filter(|one| one.is_healthy() || one.together() == Grade::Wrong).count();
     ensure!(failed == 0, "{failed} runs had a wrong diagnosis or a false alarm");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_right_code_with_another_host_or_rank_is_wrong() {
+        let line = |host: &str, rank: u32| {
+            let planted = r#"{"codes": ["peer-died"], "hosts": ["a"], "ranks": [1]}"#;
+            let named =
+                format!(r#"{{"code": "peer-died", "hosts": ["{host}"], "ranks": [{rank}]}}"#);
+            format!(
+                r#"{{"scenario": "s", "planted": {planted}, "all_hosts": [{named}], "each_host": []}}"#
+            )
+        };
+        assert!(conclude(&line("a", 1)).is_ok());
+        assert!(conclude(&line("b", 1)).is_err() && conclude(&line("a", 0)).is_err());
+    }
 }

@@ -1,5 +1,5 @@
-//! Made-up captures of a Gloo job that is too large to run: eight ranks a host, a store on the
-//! first, and one host that gives out a loopback address.
+//! Made-up captures of jobs that are too large to run, with eight ranks a host and a store on the
+//! first.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -22,13 +22,19 @@ pub struct Cluster {
 struct End(u32, u32);
 
 impl Cluster {
-    pub fn write(hosts: u32, faulty: u32, dir: &Path) {
+    fn new(hosts: u32, faulty: u32) -> Self {
         let mut cluster =
             Self { hosts, faulty, events: vec![Vec::new(); hosts as usize], sockets: 0 };
         (0..hosts).for_each(|host| cluster.boot(host));
-        let ranks = 0..hosts * RANKS_A_HOST;
-        ranks.clone().for_each(|rank| cluster.start(rank));
+        (0..hosts * RANKS_A_HOST).for_each(|rank| cluster.start(rank));
         cluster.listen(0, 2000, (Ipv4Addr::UNSPECIFIED, STORE_PORT).into());
+        cluster
+    }
+
+    /// A Gloo job, in which the host `faulty` gives out a loopback address.
+    pub fn write(hosts: u32, faulty: u32, dir: &Path) {
+        let mut cluster = Self::new(hosts, faulty);
+        let ranks = 0..hosts * RANKS_A_HOST;
         let at_store: Vec<_> = ranks.clone().map(|rank| cluster.publish(rank)).collect();
         for end in at_store {
             // Its neighbour on the next host, and its opposite.
@@ -36,14 +42,65 @@ impl Cluster {
                 cluster.meet(end, (end.0 + step) % ranks.end);
             }
         }
-        for (host, events) in cluster.events.iter().enumerate() {
+        cluster.save(dir);
+    }
+
+    /// An NCCL job that makes a group of each host's ranks, and then eight groups across all hosts.
+    /// The rank `away` reaches neither of its own, so its host's other ranks hold up all eight.
+    pub fn write_groups(hosts: u32, away: u32, dir: &Path) {
+        let mut cluster = Self::new(hosts, u32::MAX);
+        (0..hosts * RANKS_A_HOST).for_each(|rank| _ = cluster.greet(rank));
+        for host in 0..hosts {
+            let members = Vec::from_iter(host * RANKS_A_HOST..(host + 1) * RANKS_A_HOST);
+            cluster.communicator(&members, 5000, |rank| rank != away);
+        }
+        for local in 0..RANKS_A_HOST {
+            let members = Vec::from_iter((0..hosts).map(|host| host * RANKS_A_HOST + local));
+            cluster.communicator(&members, 6000, |rank| rank / RANKS_A_HOST != away / RANKS_A_HOST);
+        }
+        cluster.save(dir);
+    }
+
+    fn communicator(&mut self, members: &[u32], at: u32, comes: impl Fn(u32) -> bool) {
+        let address = |rank: u32, offset: u32| {
+            let port = at + offset + rank % RANKS_A_HOST;
+            SocketAddr::from((Self::ip(rank / RANKS_A_HOST), port as u16))
+        };
+        let (root, hello) = (members[0], json!({"kind": "nccl-hello", "channel": "bootstrap"}));
+        self.listen(root, at, address(root, 0));
+        for (number, rank) in members.iter().copied().enumerate().filter(|(_, rank)| comes(*rank)) {
+            let reply = address(rank, 100);
+            self.listen(rank, at, reply);
+            let check_in = json!({
+                "kind": "nccl-check-in", "rank": number, "world_size": members.len(), "reply": reply,
+                "ring": reply,
+            });
+            self.call(rank, root, address(root, 0), at + 1, check_in);
+        }
+        if members.iter().copied().all(comes) {
+            for rank in members {
+                self.call(root, *rank, address(*rank, 100), at + 2, hello.clone());
+            }
+        }
+    }
+
+    /// A connection with one message, seen at both ends.
+    fn call(&mut self, from: u32, to: u32, remote: SocketAddr, at: u32, message: Value) {
+        let client = self.connect(from, to, remote, at);
+        self.message(client, at, "sent", message.clone());
+        self.message(End(to, client.1 + 1), at, "received", message);
+    }
+
+    fn save(&self, dir: &Path) {
+        for (host, events) in self.events.iter().enumerate() {
             let header = json!({
                 "ranksnoop_capture": 1, "id": format!("id{host}"), "recorder": "0.1.0",
                 "kernel": "6.8.0", "boot_id": format!("boot{host}"),
                 "wall_clock": "2026-01-01T00:00:00Z", "t": 0,
             });
-            let end = json!({"t": 60_000 * MILLISECOND, "event": "end"});
-            let lines = [&header].into_iter().chain(events).chain([&end]);
+            let end =
+                ["tick", "end"].map(|event| json!({"t": 60_000 * MILLISECOND, "event": event}));
+            let lines = [&header].into_iter().chain(events).chain(&end);
             let text: String = lines.map(|line| format!("{line}\n")).collect();
             std::fs::write(dir.join(format!("{host:04}.jsonl")), text).unwrap();
         }
@@ -152,7 +209,7 @@ impl Cluster {
     }
 
     /// Returns the rank's connection to the store.
-    fn publish(&mut self, rank: u32) -> End {
+    fn greet(&mut self, rank: u32) -> End {
         let at = 2100 + Self::lag(rank);
         let end = self.connect(rank, 0, (Self::ip(0), STORE_PORT).into(), at);
         let ping = json!({"kind": "store-request", "op": "ping", "keys": [], "key_count": 0});
@@ -163,6 +220,11 @@ impl Cluster {
             "received",
             json!({"kind": "store-reply", "op": "ping", "found": true}),
         );
+        end
+    }
+
+    fn publish(&mut self, rank: u32) -> End {
+        let (end, at) = (self.greet(rank), 2100 + Self::lag(rank));
         self.listen(rank, at + 600, self.gloo_address(rank));
         self.message(end, at + 600, "sent", self.advert(rank, true));
         end

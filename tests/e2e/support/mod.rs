@@ -1,5 +1,6 @@
 //! Test hosts, the programs that run on them, and what ranksnoop said about it.
 
+mod backend;
 #[path = "../../../tracer/src/lab/background.rs"]
 mod background;
 pub mod browser;
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use self::backend::Backend;
 pub use self::background::Background;
 pub use self::lab::Lab;
 pub use self::outcome::Outcome;

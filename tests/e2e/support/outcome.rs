@@ -8,6 +8,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::RANKSNOOP;
+use super::scores::{self, Planted};
 
 pub struct Outcome {
     pub json: Value,
@@ -22,11 +23,8 @@ impl Outcome {
     }
 
     /// Comes before an assertion, so that a failure is counted too.
-    fn score(&self, planted: &[&str]) {
-        self.scenario
-            .take()
-            .iter()
-            .for_each(|folder| super::scores::note(folder, planted, &self.json));
+    fn score(&self, planted: Planted) {
+        self.scenario.take().iter().for_each(|folder| scores::note(folder, planted, &self.json));
     }
 
     pub fn of(paths: &[PathBuf]) -> Self {
@@ -95,7 +93,7 @@ impl Outcome {
     /// Clean, with these notes and no other.
     #[track_caller]
     pub fn notes(&self, codes: &[&str]) -> &Self {
-        self.score(codes);
+        self.score(Planted { codes, ..Planted::default() });
         assert_eq!(
             self.findings(),
             Vec::from_iter(codes.iter().map(|code| format!("note[{code}]")))
@@ -106,7 +104,7 @@ impl Outcome {
 
     #[track_caller]
     pub fn is_quiet(&self) -> &Self {
-        self.score(&[]);
+        self.score(Planted::default());
         assert_eq!(self.findings(), [""; 0]);
         self
     }
@@ -114,19 +112,39 @@ impl Outcome {
     /// The one fault is this error, and its fix belongs on these hosts.
     #[track_caller]
     pub fn names(&self, code: &str, hosts: &[&str]) -> &Self {
+        self.score(Planted { codes: &[code], hosts: Some(hosts), ranks: None });
         self.names_all(&[code]).blames("error", hosts)
+    }
+
+    /// As [`Self::names`], and its summary is about these ranks.
+    #[track_caller]
+    pub fn names_ranks(&self, code: &str, hosts: &[&str], ranks: &str) -> &Self {
+        self.score(Planted { codes: &[code], hosts: Some(hosts), ranks: Some(ranks) });
+        let summary = self.names(code, hosts).json["findings"][0]["summary"].as_str().unwrap();
+        assert!(scores::ranks_in(summary) == Some(ranks) && !summary.contains("candidates"));
+        self
+    }
+
+    /// This fault was planted and is known to go unnamed. It counts as a miss, and must never
+    /// become `clean` or a wrong name.
+    #[track_caller]
+    pub fn misses(&self, code: &str) -> &Self {
+        self.score(Planted { codes: &[code], ..Planted::default() });
+        assert_eq!(self.json["verdict"], "inconclusive");
+        self
     }
 
     /// As [`Self::names`], for a warning.
     #[track_caller]
     pub fn warns(&self, code: &str, hosts: &[&str]) -> &Self {
+        self.score(Planted { codes: &[code], hosts: Some(hosts), ranks: None });
         self.names_all(&[code]).blames("warning", hosts)
     }
 
     /// The faults are these, given in the order of the alphabet.
     #[track_caller]
     pub fn names_all(&self, codes: &[&str]) -> &Self {
-        self.score(codes);
+        self.score(Planted { codes, ..Planted::default() });
         let mut faults = self.column("findings", "code");
         faults.truncate(
             self.findings().iter().filter(|finding| !finding.starts_with("note")).count(),

@@ -1,7 +1,7 @@
 //! NCCL: its listeners, its roots and its choice of interface.
 
 use ranksnoop_capture::wire::nccl::BACKLOG;
-use ranksnoop_capture::{Message, NcclChannel, Rank};
+use ranksnoop_capture::{Direction, Message, NcclChannel, Rank, Rendezvous};
 
 use crate::model::{Model, Moment, Process, ProcessRef, Socket};
 
@@ -46,6 +46,13 @@ pub fn passed_bootstrap(model: &Model, rank: ProcessRef, check_in: Moment) -> bo
     firsts().any(|(at, _, message)| {
         (check_in..next.unwrap_or(Moment::NEVER)).contains(at)
             && matches!(message, Message::NcclHello { channel: NcclChannel::Proxy, .. })
+    })
+}
+
+pub fn was_given_id(model: &Model, rank: ProcessRef) -> bool {
+    let dialled = model.sockets_of(rank).filter(|socket| socket.dialled.is_some());
+    dialled.flat_map(|socket| socket.messages(Direction::Received)).any(|(_, message)| {
+        matches!(message, Message::StoreValue { value: Rendezvous::NcclRoot { .. }, .. })
     })
 }
 

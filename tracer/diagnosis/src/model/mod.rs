@@ -175,12 +175,14 @@ impl Model {
         self.by_target.get(&address).into_iter().flatten().map(|key| &self[*key])
     }
 
-    /// Each address that a job has connected to, with the host that it did so from.
+    /// Each address that a job's present attempt has connected to, with the host that it did so from.
     pub fn reached(&self) -> HashSet<(HostRef, SocketAddr)> {
+        let is_present =
+            |owner: ProcessRef| self[owner].launch.is_some() && !self.is_superseded(owner);
         let working = self
             .sockets
             .iter()
-            .filter(|socket| socket.is_connection() && self.job_of_socket(socket).is_some());
+            .filter(|one| one.is_connection() && one.owner.is_some_and(is_present));
         working.filter_map(|socket| Some((socket.host, socket.target()?))).collect()
     }
 

@@ -106,22 +106,23 @@ pub fn note_start_ups(model: &mut Model) {
 /// variables.
 fn dismiss_probes(model: &mut Model) {
     let place = |key: ProcessRef| Some((model[key].launch?, model[key].member.as_ref()?.rank));
+    // The script's own process, which is the oldest, may become the rank by `exec`.
+    let began =
+        |key| model.sockets_of(key).map(|one| one.opened).min().unwrap_or(model[key].started);
     let mut latest = HashMap::new();
     for key in model.process_refs() {
-        let known = latest.entry(place(key)).or_insert(model[key].started);
-        *known = model[key].started.max(*known);
+        let known = latest.entry(place(key)).or_insert(began(key));
+        *known = began(key).max(*known);
     }
     let is_probe = |key: &ProcessRef| {
         let process = &model[*key];
-        process.member.as_ref().is_some_and(|member| member.joinings.is_empty())
-            && process.exit.is_some_and(|(at, _)| {
-                at <= latest[&place(*key)]
-                    || !process.has_torch() && process.started < latest[&place(*key)]
-            })
-            && !process.undecoded
-            && (process.attempt().is_none()
-                || !process.has_torch()
-                    && model.sockets_of(*key).all(|socket| socket.messages.is_empty()))
+        let never_joined = process.member.as_ref().is_some_and(|member| member.joinings.is_empty());
+        let was_followed = process.exit.is_some() && began(*key) < latest[&place(*key)];
+        // A rank of an agent's earlier attempt has spoken to the store, or has PyTorch at least.
+        let is_earlier_attempt = process.attempt().is_some()
+            && (process.has_torch() || model.sockets_of(*key).any(|one| !one.messages.is_empty()));
+        let overlaps = process.has_torch() && model.last_seen(*key) > latest[&place(*key)];
+        never_joined && was_followed && !(process.undecoded || is_earlier_attempt || overlaps)
     };
     let probes: Vec<_> = model.process_refs().filter(is_probe).collect();
     probes.into_iter().for_each(|key| model[key].member = None);

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Code;
 use crate::model::{Advert, HostRef, JobRef, Model, Moment, ProcessRef, Socket};
-use ranksnoop_capture::Pid;
+use ranksnoop_capture::{Pid, Rank};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -49,6 +49,9 @@ pub struct Finding {
     pub consequences: Vec<String>,
     /// What would turn `likely` into `proven`.
     pub to_confirm: Option<String>,
+    /// The ranks that it holds responsible.
+    #[serde(skip)]
+    pub ranks: BTreeSet<Rank>,
     /// It may clear by itself, so even as a note it is worth saying while the job runs.
     #[serde(skip)]
     pub passing: bool,
@@ -77,6 +80,7 @@ impl Finding {
             fix: String::new(),
             consequences: Vec::new(),
             to_confirm: None,
+            ranks: BTreeSet::new(),
             passing: false,
             at,
         }
@@ -121,7 +125,8 @@ impl Finding {
 
     /// Stays the same while a finding only gains evidence.
     pub fn identity(&self) -> String {
-        format!("{} {:?} {:?}", self.code, self.severity, self.hosts)
+        let first = self.ranks.first().filter(|_| self.ranks.len() == 1);
+        format!("{} {:?} {:?} {first:?}", self.code, self.severity, self.hosts)
     }
 }
 

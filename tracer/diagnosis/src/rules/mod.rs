@@ -1,7 +1,8 @@
 //! One file per finding code. A rule is a pure function of the model.
 //!
 //! To add one: write its file, with its manual page as the doc comment in `rule!`, and list it in
-//! [`CAUSES`] or [`SYMPTOMS`]. Give it a case that fires and a healthy look-alike that does not.
+//! [`CAUSES`] or [`SYMPTOMS`]. Give it a case and a look-alike in `cases`, and one that is planted
+//! for real in tests/e2e.
 
 /// Declares the file's rule. The doc comment is what `ranksnoop explain` prints.
 macro_rules! rule {
@@ -183,5 +184,7 @@ fn casualties(model: &Model, job: JobRef, cause: &Finding) -> Vec<String> {
     by_fate.into_iter().map(|(fate, ranks)| format!("{} {fate}", words::ranks(ranks))).collect()
 }
 
+#[cfg(test)]
+mod cases;
 #[cfg(test)]
 mod tests;

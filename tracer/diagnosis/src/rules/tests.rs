@@ -1,5 +1,4 @@
-//! What must hold of every rule, tried on captures of real runs. Each rule's own cases are in
-//! tests/e2e, where the fault is planted for real.
+//! What must hold of every rule, tried on captures of real runs.
 
 use std::path::{Path, PathBuf};
 
@@ -14,13 +13,13 @@ fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-fn stored(case: &str) -> Vec<Capture> {
+pub fn stored(case: &str) -> Vec<Capture> {
     capture::load(&[in_repository("tests/captures/format-1").join(case)], capture::Extent::Whole)
         .unwrap()
         .captures
 }
 
-fn cases() -> Vec<String> {
+pub fn cases() -> Vec<String> {
     let folders = std::fs::read_dir(in_repository("tests/captures/format-1")).unwrap();
     let mut names: Vec<_> =
         folders.map(|folder| folder.unwrap().file_name().into_string().unwrap()).collect();

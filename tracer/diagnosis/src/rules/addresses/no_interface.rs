@@ -4,7 +4,7 @@ use ranksnoop_capture::Interface;
 
 use super::interface_advice::{self, AffectedHosts};
 use crate::adapters::{gloo, nccl};
-use crate::model::{JobRef, Library, Model, Moment, Place, ProcessRef};
+use crate::model::{JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
 use crate::rules::{Confidence, Finding, Severity, words};
 use crate::waits::On;
 
@@ -47,8 +47,8 @@ fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
     let mut joinings = process.member.iter().flat_map(|member| &member.joinings);
     let (could_use, fits) = match library {
         Library::Nccl => (
-            process.nccl().is_some() && !model.sockets_of(key).any(|one| one.listens_like_nccl())
-                || process.member.is_some() && process.facts.libraries.is_none(),
+            (process.nccl().is_some() || nccl::was_given_id(model, key))
+                && !model.sockets_of(key).any(Socket::listens_like_nccl),
             value.is_empty() || names().any(|name| nccl::selects(value, name)),
         ),
         Library::Gloo => (
@@ -62,8 +62,8 @@ fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
     let gave_up_waiting =
         model.waits_of(model.job_of(key)?).any(|wait| wait.waiters.contains(&key));
     let has_used_it = joinings.any(|joining| joining.library == library);
-    (could_use && !fits && is_known && !gave_up_waiting && !has_used_it && !process.is_torchrun())
-        .then_some(ending.at)
+    let has_other_reason = gave_up_waiting || has_used_it || process.is_torchrun();
+    (could_use && is_known && !fits && !has_other_reason).then_some(ending.at)
 }
 
 fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
@@ -84,10 +84,7 @@ fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
     };
     let uses_another =
         model.adverts.iter().any(|advert| advert.job == job && advert.library != library);
-    let was_given_it =
-        model.sockets_of(key).flat_map(|socket| &socket.messages).any(|(.., message)| {
-            !message.addresses().is_empty() && library == Library::Nccl && !uses_another
-        });
+    let was_given_it = library == Library::Nccl && nccl::was_given_id(model, key);
     if uses_another && !is_awaited {
         return None;
     }

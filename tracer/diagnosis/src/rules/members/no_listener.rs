@@ -92,7 +92,11 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
         finding.to_confirm = Some(format!("add the capture of {master}"));
         return Some(finding);
     };
-    if model.on_port(host, target.port()).any(|socket| socket.listening.is_some()) {
+    // Whoever looks for a free port may listen on it for a moment.
+    let came_up = |socket: &Socket| {
+        socket.listening.is_some() && socket.closed.is_none_or(|closed| closed > first.opened)
+    };
+    if model.on_port(host, target.port()).any(came_up) {
         return None;
     }
     let elsewhere =

@@ -1,4 +1,4 @@
-use crate::durations::{AT_ONCE, FATAL, SILENT};
+use crate::durations::{AT_ONCE, FATAL, JITTER, SILENT};
 use crate::model::{Ending, JobRef, Model, Moment, ProcessRef, Protocol, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity};
 use ranksnoop_capture::Status;
@@ -67,8 +67,12 @@ fn fate(model: &Model, other: ProcessRef, first: Ending) -> Fate {
 fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     let ranks = model.final_ranks(job);
     let endings = ranks.iter().filter_map(|rank| Some((*rank, model.ending_of(*rank)?)));
-    let (key, ending) =
-        endings.filter(|(_, ending)| !ending.is_success()).min_by_key(|(_, end)| end.began())?;
+    // Hosts' clocks cannot order two ends that close, and nobody is killed by another's error.
+    let order = |(_, end): &(_, Ending)| match end.is_failure() && is_sudden(end.status) {
+        true => end.began() - JITTER,
+        false => end.began(),
+    };
+    let (key, ending) = endings.filter(|(_, ending)| !ending.is_success()).min_by_key(order)?;
     let (process, Ending { at, status, .. }) = (&model[key], ending);
     let has_peers = ranks.len() > 1 || model.world_size(job) > Some(1);
     let member = process.member.as_ref().filter(|_| has_peers)?;
@@ -129,7 +133,7 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
             format!("lost its connection to rank {}", member.rank),
         ));
     }
-    finding.hosts = vec![host.clone()];
+    (finding.hosts, finding.ranks) = (vec![host.clone()], [member.rank].into());
     let read_the_log = format!("read the log of rank {} on {host}", member.rank);
     finding.fix = match status {
         _ if status.is_sigkill() => format!(

@@ -45,7 +45,7 @@ fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
     let is_absent = processes.is_empty() && !matches!(suspects, Suspects::Candidates(_));
     let (severity, confidence) = patience::of_wait(model, wait, is_absent)?;
     let mut finding = Finding::new(model, job, wait.since, severity, String::new());
-    finding.passing = true;
+    (finding.passing, finding.ranks) = (true, suspects.named().cloned().unwrap_or_default());
     finding.confidence = confidence.max(Confidence::proven_if(is_certain(model, root, &processes)));
     finding.blame(model, processes.iter().map(|rank| model[*rank].host));
     let verb = if severity == Severity::Error { "never came" } else { "not here yet" };

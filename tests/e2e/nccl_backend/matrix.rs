@@ -1,0 +1,88 @@
+//! A missing rank in more shapes, on each release of NCCL.
+
+use super::cases::{self, stuck};
+use crate::support::{Backend, Lab, nccl_libraries, stop_all};
+
+#[test]
+fn a_rank_is_missing_from_the_world_on_each_nccl() {
+    for backend in nccl_libraries().into_iter().map(Backend::Imitation) {
+        for (ranks_a_node, away) in [(1, 1), (3, 4)] {
+            let (lab, who) = (Lab::new(2), format!("rank {away}"));
+            let sign = format!("note[rank-missing]: {who} of");
+            stuck(&backend, &lab, ranks_a_node, &format!("away@{away} world"), &sign)
+                .names_ranks("rank-missing", &["node1"], &who)
+                .is("proven");
+        }
+    }
+}
+
+#[test]
+fn two_of_sixteen_ranks_are_missing() {
+    let (lab, sign) = (Lab::new(2), "note[rank-missing]: ranks 5, 11 of 16");
+    stuck(&Backend::imitation("2.32"), &lab, 8, "away@5,11 world", sign).names_ranks(
+        "rank-missing",
+        &["node0", "node1"],
+        "ranks 5, 11",
+    );
+}
+
+#[test]
+fn a_rank_is_missing_from_a_subgroup_on_each_nccl() {
+    for backend in nccl_libraries().into_iter().map(Backend::Imitation) {
+        let (lab, steps) = (Lab::new(2), "world away@4 group:0,1,2 group:3,4,5");
+        stuck(&backend, &lab, 3, steps, "note[rank-missing]: rank 4 of 6").names_ranks(
+            "rank-missing",
+            &["node1"],
+            "rank 4",
+        );
+    }
+}
+
+/// Whoever shares a group with the absent rank holds up the other groups that it is in.
+#[test]
+fn strided_and_overlapping_groups_lead_to_the_one_rank() {
+    let grid = "group:0,2,4 group:1,3,5 group:0,1 group:2,3 group:4,5 group:0,1,2,3,4,5";
+    for (away, host) in [(0, "node0"), (3, "node1"), (5, "node1")] {
+        let (lab, who) = (Lab::new(2), format!("rank {away}"));
+        let (steps, sign) =
+            (format!("away@{away} {grid}"), format!("note[rank-missing]: {who} of"));
+        stuck(&Backend::imitation("2.32"), &lab, 3, &steps, &sign).names_ranks(
+            "rank-missing",
+            &[host],
+            &who,
+        );
+    }
+}
+
+#[test]
+fn a_rank_of_one_of_several_roots_is_missing() {
+    cases::a_rank_of_one_of_several_roots_is_missing(&Backend::imitation("2.32"));
+}
+
+#[test]
+fn ranks_that_only_slurm_or_mpi_numbers() {
+    cases::ranks_that_only_slurm_or_mpi_numbers(&Backend::imitation("2.21"));
+}
+
+#[test]
+fn a_subgroup_that_forms_late_is_a_note_that_clears() {
+    let lab = Lab::new(2);
+    let nodes = Backend::imitation("2.32").start(&lab, 2, "world gate@3 group:2,3 finish");
+    lab.wait_for_finding("note[rank-missing]: rank 3 of 4");
+    lab.open_gate();
+    crate::support::all_succeed(nodes);
+    lab.report().is_clean();
+}
+
+#[test]
+fn an_nccl_conf_that_was_saved_on_windows() {
+    let lab = Lab::new(2);
+    std::fs::write(lab.path("nccl.conf"), "NCCL_SOCKET_IFNAME=eth0\r\n").unwrap();
+    let mut nodes = lab.run_each(|node| {
+        let program = Backend::imitation("2.32").node(&lab, node, 1, "world finish");
+        program.env("NCCL_CONF_FILE", lab.path("nccl.conf"))
+    });
+    nodes[0].fails();
+    stop_all(&mut nodes);
+    lab.report().names_all(&["no-interface"]).says(&["ends in a carriage return"]);
+}

@@ -1,0 +1,230 @@
+"""One rank of a job on PyTorch's NCCL backend, with real libnccl on tests/nccl-double.
+
+Usage: nccl_backend.py STEP... A step is NAME[:ARGUMENT][@RANKS], and other ranks pass it over.
+With NCCL_DOUBLE set it uses the store and the library as that backend does, and starts quickly.
+Without, it is PyTorch's own backend, and the double must be preloaded.
+"""
+
+import ctypes
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+
+
+def first_of(*names):
+    return next(int(os.environ[name]) for name in names if name in os.environ)
+
+
+RANK = first_of("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+SIZE = first_of("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+MASTER = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+VALIDATE, SET, GET, ADD, CHECK, WAIT, MULTI_GET, PING = 0, 1, 3, 4, 5, 6, 10, 13
+
+
+def counted(data):
+    return struct.pack("<Q", len(data)) + data
+
+
+class Store:
+    """A client of a real TCPStore."""
+
+    def __init__(self):
+        while True:
+            self.socket = socket.socket()
+            if self.socket.connect_ex(MASTER) == 0:
+                break
+            self.socket.close()
+            time.sleep(0.5)
+        self.turn = threading.RLock()
+        self.call(VALIDATE, struct.pack("<I", 0x3C85F7CE))
+        self.call(PING, struct.pack("<I", os.getpid()), 4)
+        self.call(ADD, counted(b"init/") + struct.pack("<q", 1), 8)
+        threading.Thread(target=self.monitor, daemon=True).start()
+
+    def read(self, length):
+        data = self.socket.recv(length, socket.MSG_WAITALL) if length else b""
+        if len(data) < length:
+            raise ConnectionError("the store has gone")
+        return data
+
+    def call(self, op, request, reply_length=0):
+        with self.turn:
+            self.socket.sendall(bytes([op]) + request)
+            return self.read(reply_length)
+
+    @staticmethod
+    def names(keys):
+        listed = [counted(f"/default_pg/{key}".encode()) for key in keys]
+        return struct.pack("<Q", len(keys)) + b"".join(listed)
+
+    def monitor(self):
+        while True:
+            time.sleep(1)
+            self.call(CHECK, self.names(["exception_dump"]), 1)
+
+    def set(self, key, value):
+        self.call(SET, self.names([key])[8:] + counted(value))
+
+    def wait(self, keys):
+        self.call(WAIT, self.names(keys), 1)
+
+    def get_all(self, keys):
+        with self.turn:
+            self.wait(keys)
+            if len(keys) == 1:
+                self.call(GET, self.names(keys)[8:])
+            else:
+                self.call(MULTI_GET, self.names(keys))
+            return [self.read(*struct.unpack("<Q", self.read(8))) for _ in keys]
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_ubyte * 128)]
+
+
+class Imitation:
+    def __init__(self):
+        self.nccl = ctypes.CDLL(os.environ["NCCL_DOUBLE"])
+        # This loads the real library, as importing PyTorch does.
+        self.nccl.ncclGetVersion(ctypes.byref(ctypes.c_int()))
+        self.store = Store()
+        self.groups = 0
+
+    def publish(self, key):
+        unique_id = UniqueId()
+        if self.nccl.ncclGetUniqueId(ctypes.byref(unique_id)):
+            sys.exit("ncclGetUniqueId failed")
+        self.store.set(key, bytes(unique_id))
+        return unique_id
+
+    def join(self, key, ranks):
+        if ranks[0] == RANK:
+            unique_id = self.publish(key)
+        else:
+            unique_id = UniqueId.from_buffer_copy(self.store.get_all([key])[0])
+        handle = ctypes.byref(ctypes.c_void_p())
+        if self.nccl.ncclCommInitRank(handle, len(ranks), unique_id, ranks.index(RANK)):
+            os._exit(1)
+
+    def world(self):
+        roots = -(-SIZE // int(os.environ.get("TORCH_NCCL_RANKS_PER_ROOT", "128")))
+        if roots == 1:
+            return self.join("0//cuda//0", list(range(SIZE)))
+        keys = [f"0//cuda//UniqueNCCLID:{root}" for root in range(roots)]
+        for root, key in enumerate(keys):
+            if root * (SIZE // roots) + min(root, SIZE % roots) == RANK:
+                self.publish(key)
+        ids = b"".join(self.store.get_all(keys))
+        scalable = ctypes.CDLL(os.environ["NCCL_DOUBLE_REAL"]).ncclCommInitRankScalable
+        if scalable(ctypes.byref(ctypes.c_void_p()), SIZE, RANK, roots, ids, None):
+            os._exit(1)
+
+    def group(self, ranks):
+        self.groups += 1
+        if RANK in ranks:
+            self.join(f"0//{self.groups}//cuda//0", ranks)
+
+    def pair(self, ranks):
+        if RANK in ranks:
+            self.join("0//cuda//{}:{}".format(*ranks), ranks)
+
+
+class PyTorch:
+    def __init__(self):
+        import torch
+        import torch.distributed
+
+        torch.cuda.set_device(0)
+        self.dist = torch.distributed
+        self.dist.init_process_group("nccl", rank=RANK, world_size=SIZE)
+        self.store = self.dist.distributed_c10d._get_default_store()
+        self.tensor = torch.ones(4).cuda()
+
+    def world(self):
+        self.dist.all_reduce(self.tensor)
+
+    def group(self, ranks):
+        group = self.dist.new_group(ranks)
+        if RANK in ranks:
+            self.dist.all_reduce(self.tensor, group=group)
+
+    def pair(self, ranks):
+        if ranks[0] == RANK:
+            self.dist.send(self.tensor, ranks[1])
+        elif ranks[1] == RANK:
+            self.dist.recv(self.tensor, ranks[0])
+
+
+def numbers(text):
+    return [int(number) for number in text.split(",")]
+
+
+def meet(name):
+    backend.store.set(f"{name}/{RANK}", b"here")
+    backend.store.wait([f"{name}/{rank}" for rank in range(SIZE)])
+
+
+def build_index():
+    print(f"rank {RANK} is away", flush=True)
+    time.sleep(3600)
+
+
+def gate():
+    print(f"rank {RANK} is at the gate", flush=True)
+    while not os.path.exists(os.environ["TMPDIR"] + "/go"):
+        time.sleep(0.02)
+
+
+def fetch_page():
+    with socket.create_connection((MASTER[0], 8080)) as client:
+        client.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        while client.recv(4096):
+            pass
+
+
+def restart():
+    """Ends the first attempt once it has a communicator. In the next, rank 0 is the slowest."""
+    if ATTEMPT == 0:
+        backend.world()
+        meet("first attempt")
+        os._exit(1)
+    if RANK == 0:
+        gate()
+
+
+def fail():
+    raise ValueError("the same error on every rank")
+
+
+def finish():
+    meet("finished")
+    os._exit(0)
+
+
+os.environ["NCCL_HOSTID"] = f"rank{RANK}"
+backend = Imitation() if "NCCL_DOUBLE" in os.environ else PyTorch()
+STEPS = {
+    "world": backend.world,
+    "group": lambda ranks: backend.group(numbers(ranks)),
+    "pair": lambda ranks: backend.pair(numbers(ranks)),
+    "meet": meet,
+    "away": build_index,
+    "gate": gate,
+    "fetch-page": fetch_page,
+    "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "restart": restart,
+    "fail": fail,
+    "finish": finish,
+}
+for step in sys.argv[1:]:
+    step, _, who = step.partition("@")
+    if not who or RANK in numbers(who):
+        name, *arguments = step.split(":")
+        STEPS[name](*arguments)
+print(f"rank {RANK} is through", flush=True)
+time.sleep(3600)
