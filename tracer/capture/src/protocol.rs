@@ -46,3 +46,25 @@ impl fmt::Display for Protocol {
         })
     }
 }
+
+impl crate::Library {
+    pub fn interface_variable(self) -> &'static str {
+        match self {
+            Self::Gloo => "GLOO_SOCKET_IFNAME",
+            Self::Nccl => "NCCL_SOCKET_IFNAME",
+        }
+    }
+
+    pub fn group_name(self) -> &'static str {
+        match self {
+            Self::Gloo => "a Gloo group",
+            Self::Nccl => "an NCCL communicator",
+        }
+    }
+}
+
+impl fmt::Display for crate::Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Gloo { "Gloo" } else { "NCCL" })
+    }
+}

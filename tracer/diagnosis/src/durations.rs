@@ -56,6 +56,13 @@ pub const LONGEST_RELAY_DELAY: Duration = seconds(60);
 /// The kernel keeps a closed connection's port for this long.
 pub const TIME_WAIT: Duration = seconds(60);
 
+// Collectives.
+
+/// A ledger that moves is sampled more often than this.
+pub const BETWEEN_LEDGERS: Duration = seconds(7);
+/// A rank that enters a collective this long after all others has kept them waiting.
+pub const LAGGING: Duration = milliseconds(10);
+
 // DNS.
 
 /// The two questions about one name, and the dial that follows, come within this of each other.

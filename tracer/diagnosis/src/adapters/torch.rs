@@ -1,6 +1,6 @@
-//! How PyTorch's process groups name their keys in the store.
+//! How PyTorch's process groups name their keys in the store, and where in its code a rank waits.
 
-use ranksnoop_capture::Rank;
+use ranksnoop_capture::{Frame, Rank};
 
 /// Stands before every key of a process group. A launcher may put more before it.
 const WORLD: &str = "default_pg/0//";
@@ -52,6 +52,16 @@ pub fn meaning(key: &str) -> Key {
 /// Whether the keys of a Gloo group with this prefix are those of the job's first.
 pub fn is_default_gloo_group(prefix: &str) -> bool {
     matches!(meaning(&format!("{prefix}/0")), Key::GlooAddress { world: true, .. })
+}
+
+/// For the innermost frame. The backward pass ends in a wait for DDP's all-reduces.
+pub fn waits_for_ranks(frame: &Frame) -> bool {
+    let packages = ["torch/distributed/", "torch/nn/parallel/", "torch/autograd/"];
+    frame.installed && packages.iter().any(|package| frame.file.starts_with(package))
+}
+
+pub fn waits_for_gpu(frame: &Frame) -> bool {
+    frame.installed && frame.file.starts_with("torch/cuda/") && frame.function == "synchronize"
 }
 
 #[cfg(test)]

@@ -105,7 +105,7 @@ pub fn wait_for_nodes(model: &Model, job: JobRef, key: ProcessRef) -> Option<Wai
         job,
         on: On::Nodes,
         waiters: vec![key],
-        socket: last.key,
+        socket: Some(last.key),
         since: last.opened,
         holder: Holder::Nodes { came, needed: least, absent },
     })

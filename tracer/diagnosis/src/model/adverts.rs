@@ -4,39 +4,10 @@
 //! of those captures is enough to know of it.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::net::SocketAddr;
 
 use super::{JobRef, Model, Moment, Place, ProcessRef, Socket, SocketRef};
-use ranksnoop_capture::{Direction, Message, Rank, Rendezvous, RootShare};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Library {
-    Gloo,
-    Nccl,
-}
-
-impl Library {
-    pub fn interface_variable(self) -> &'static str {
-        match self {
-            Self::Gloo => "GLOO_SOCKET_IFNAME",
-            Self::Nccl => "NCCL_SOCKET_IFNAME",
-        }
-    }
-
-    pub fn group_name(self) -> &'static str {
-        match self {
-            Self::Gloo => "a Gloo group",
-            Self::Nccl => "an NCCL communicator",
-        }
-    }
-}
-
-impl fmt::Display for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Gloo { "Gloo" } else { "NCCL" })
-    }
-}
+use ranksnoop_capture::{Direction, Library, Message, Rank, Rendezvous, RootShare};
 
 #[derive(Clone)]
 pub struct Advert {

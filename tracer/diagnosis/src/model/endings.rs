@@ -92,6 +92,16 @@ impl Model {
         Some(Ending::new(at, status, own.chain(wrappers)))
     }
 
+    /// When it was asked to stop, if it was.
+    pub fn left_to_run_until(&self, process: ProcessRef) -> Moment {
+        let to_wrapper = || Some(self.requests_to_wrapper(self[process].launch?).last()?.0);
+        let asked = match self.ending_of(process) {
+            Some(ending) => ending.request.map(|(at, _)| at),
+            None => to_wrapper().filter(|at| self.last_seen(process).since(*at) <= HEEDED),
+        };
+        asked.unwrap_or(Moment::NEVER)
+    }
+
     pub fn ending_of_launch(&self, launch: LaunchRef) -> Option<Ending> {
         let (at, status) = self[launch].end?;
         Some(Ending::new(at, status?, self.requests_to_wrapper(launch)))

@@ -20,6 +20,9 @@ pub struct Host {
     pub retired_until: Option<Moment>,
     pub depth: Depth,
     pub port_uses: Vec<PortUse>,
+    /// When its RDMA ports last carried anything.
+    pub rdma_moved: Option<Moment>,
+    pub gpu_errors: Vec<GpuError>,
 }
 
 /// An interval in which events were lost, so that nothing in it can be proven from what is absent.
@@ -29,6 +32,14 @@ pub struct Gap {
     pub until: Moment,
     /// They were dropped for a size limit, which spares the exits and the sockets that outlive it.
     pub thinned: bool,
+}
+
+/// An Xid message of NVIDIA's driver.
+#[derive(Clone)]
+pub struct GpuError {
+    pub at: Moment,
+    pub device: String,
+    pub code: u32,
 }
 
 /// How many of the ephemeral ports were taken.

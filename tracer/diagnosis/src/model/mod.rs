@@ -5,6 +5,7 @@
 mod adverts;
 mod build;
 mod clock;
+mod communicators;
 mod endings;
 mod groups;
 mod host;
@@ -21,28 +22,31 @@ pub mod runs;
 mod sets;
 mod snapshots;
 mod socket;
+mod stacks;
 mod traffic;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
-pub use self::adverts::{Advert, Library};
+pub use self::adverts::Advert;
 pub use self::clock::Moment;
+pub use self::communicators::{Call, Communicator, Exchange, Handle, Tally};
 pub use self::endings::{Ending, Request};
 pub use self::groups::Group;
-pub use self::host::{Gap, Host, Place, PortUse, is_link_local};
+pub use self::host::{Gap, GpuError, Host, Place, PortUse, is_link_local};
 pub use self::jobs::{Job, Launch};
 pub use self::lookups::DnsWait;
-pub use self::process::{Process, Shortage};
+pub use self::process::{Activity, Process, Shortage};
 pub use self::progress::{Burst, Progress};
 pub use self::ranks::{Joining, Member, Stage};
 pub use self::relay_paths::{RelayPath, diverted};
 pub use self::roll::Uncaptured;
 pub use self::socket::{Refusal, Socket};
+pub use self::stacks::{Posture, Reading};
 pub use self::traffic::{Flow, Limit};
-pub use ranksnoop_capture::Protocol;
 use ranksnoop_capture::{Capture, LossStage};
+pub use ranksnoop_capture::{Library, Protocol};
 
 use crate::adapters;
 use crate::waits::{self, Wait};
@@ -79,6 +83,7 @@ tables! {
     jobs: Job by JobRef, job_refs;
     processes: Process by ProcessRef, process_refs;
     sockets: Socket by SocketRef, socket_refs;
+    handles: Handle by HandleRef, handle_refs;
 }
 
 #[derive(Default)]
@@ -93,6 +98,9 @@ pub struct Model {
     pub adverts: Vec<Advert>,
     /// Those that have not finished forming.
     pub groups: Vec<Group>,
+    pub handles: Vec<Handle>,
+    /// Those of each job's present attempt.
+    pub communicators: Vec<Communicator>,
     /// Those that have not ended well.
     pub waits: Vec<Wait>,
     pub flows: Vec<Flow>,
@@ -129,6 +137,7 @@ impl Model {
         endings::note_successes(&mut model);
         groups::find_open(&mut model);
         ranks::note_start_ups(&mut model);
+        communicators::match_up(&mut model);
         model.waits = waits::find(&model);
         model
     }

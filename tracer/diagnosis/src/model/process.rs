@@ -1,6 +1,8 @@
 //! A process of the job, or an outsider that touched it.
 
-use super::{HostRef, LaunchRef, Member, Model, Moment, ProcessRef, SocketRef};
+use super::{
+    HandleRef, HostRef, LaunchRef, Library, Member, Model, Moment, ProcessRef, Reading, SocketRef,
+};
 use ranksnoop_capture::{Errno, Lookup, NcclLibrary, ProcessFacts, Signal, Status, Threads};
 
 pub struct Process {
@@ -22,10 +24,24 @@ pub struct Process {
     pub shortages: Vec<Shortage>,
     /// Its messages were not seen, so its part in the job is inferred from its sockets.
     pub undecoded: bool,
+    pub handles: Vec<HandleRef>,
+    pub activity: Activity,
+    /// The libraries whose calls could not be counted.
+    pub unprobed: Vec<(Library, Errno)>,
+    /// In order of time.
+    pub stacks: Vec<Reading>,
     /// It is torchrun's agent, under any name.
     pub(crate) is_agent: bool,
     /// The port at which it was seen to look for a store that no variable names.
     pub(crate) store_port: Option<u16>,
+}
+
+/// When it last did each.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub graph_launch: Option<Moment>,
+    pub send_wait: Option<Moment>,
+    pub receive_wait: Option<Moment>,
 }
 
 /// A call that failed for want of a descriptor.

@@ -9,6 +9,9 @@ use ranksnoop_capture::NcclChannel;
 /// NCCL's RAS threads send about half of this, in bytes a second, however stuck the job is.
 const KEEP_ALIVE_RATE: u64 = 256;
 
+/// The second longest pause between so many of a communicator's calls is its usual one.
+const RECENT_CALLS: usize = 16;
+
 /// Payload that moved on a connection between two readings.
 #[derive(Clone, Copy)]
 pub struct Burst {
@@ -41,7 +44,11 @@ impl Model {
             silence <= SHORT_PAUSE.max(2 * burst.usual_pause)
                 && (attached_late || at_work >= silence.max(AT_ONCE))
         };
-        let mut last_moved = None;
+        let calls = ranks.iter().filter_map(|rank| self.latest_calls(*rank, until));
+        if calls.clone().any(|burst| is_recent(&burst)) {
+            return Progress::Moving;
+        }
+        let mut last_moved = calls.map(|burst| burst.ended).max();
         for socket in self.sockets_of_job(job).filter(|socket| self.carries_collectives(socket)) {
             let burst = self.latest_burst(socket, until);
             if burst.as_ref().is_some_and(is_recent) {
@@ -51,6 +58,20 @@ impl Model {
             last_moved = last_moved.max(Some(burst.map_or(before_recording, |burst| burst.ended)));
         }
         last_moved.map_or(Progress::Unseen, |moved| Progress::Silent(until.since(moved)))
+    }
+
+    /// A rank's calls show progress however its tensors travel.
+    fn latest_calls(&self, rank: ProcessRef, until: Moment) -> Option<Burst> {
+        let ended = self.last_call(rank)?.min(until);
+        let pauses = self.handles_of(rank).flat_map(|handle| {
+            let calls = || handle.calls.iter().rev().take(RECENT_CALLS);
+            let pairs = calls().zip(calls().skip(1)).filter(|(next, one)| *next.0 - 1 == *one.0);
+            pairs.map(|((_, next), (_, one))| next.at.since(one.at))
+        });
+        let mut pauses: Vec<_> = pauses.collect();
+        pauses.sort_unstable();
+        let usual_pause = pauses.iter().rev().nth(1).copied().unwrap_or_default();
+        Some(Burst { ended, bytes: 0, span: Duration::ZERO, usual_pause, over: true })
     }
 
     /// The store's polls and NCCL's keep-alives go on in a job that hangs.

@@ -1,5 +1,6 @@
 //! Findings to every format. [`Report`] is the JSON contract: add fields, never change one.
 
+mod collectives;
 pub mod html;
 pub mod markdown;
 pub mod progress;
@@ -59,6 +60,10 @@ pub struct Report {
     pub failed_connections: Vec<FailedRow>,
     pub startups: Vec<startup::Startup>,
     pub traffic: Vec<traffic::TrafficRow>,
+    /// Each rank's last collectives.
+    pub collectives: Vec<collectives::CallsRow>,
+    /// Where the ranks that had stopped making calls stood, unless the verdict is `clean`.
+    pub stacks: Vec<collectives::StackRow>,
     /// The processes that were attached to, as they were found.
     pub snapshots: Vec<snapshots::Snapshot>,
     /// Empty unless the captures are of several runs. Each run's times count from its own start.
@@ -134,6 +139,8 @@ impl Report {
         self.failed_connections.extend(later.failed_connections);
         self.startups.extend(later.startups);
         self.traffic.extend(later.traffic);
+        self.collectives.extend(later.collectives);
+        self.stacks.extend(later.stacks);
         self.snapshots.extend(later.snapshots);
         self
     }
@@ -161,6 +168,7 @@ impl Report {
             .then(|| Section { before: runs.collect(), ..Section::new("Runs") });
         [
             roll_call::of(self),
+            collectives::section(&self.stacks),
             runs,
             snapshots::section(&self.snapshots),
             traffic::section(&self.traffic),
@@ -223,6 +231,8 @@ impl Report {
             failed_connections: failed_rows(model),
             startups: model.job_refs().filter_map(|job| startup::of(model, job)).collect(),
             traffic: traffic::rows(model),
+            collectives: collectives::calls(model),
+            stacks: if verdict == Verdict::Clean { Vec::new() } else { collectives::stacks(model) },
             snapshots: snapshots::of(model),
             runs: Vec::new(),
             idle: training.is_empty() && faults == 0 && model.lost_events == 0 && !model.cut_off,

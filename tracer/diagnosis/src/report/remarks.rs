@@ -10,6 +10,10 @@ const MOST_WAITS: usize = 6;
 
 pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<String> {
     let mut remarks = Vec::from_iter(gaps(model));
+    remarks.extend(unprobed(model));
+    if verdict != Verdict::Clean {
+        remarks.extend(gpus_and_fabric(model));
+    }
     if verdict == Verdict::Faults {
         return remarks;
     }
@@ -32,7 +36,7 @@ pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<S
         {
             remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
         }
-        if model.started_up(*job) {
+        if model.started_up(*job) && model.root(*job).is_none() {
             remarks.extend(beyond_tcp(model, *job, fate));
         }
     }
@@ -45,11 +49,47 @@ fn open_waits(model: &Model) -> impl Iterator<Item = String> {
         model.waits.iter().filter(|wait| wait.lasted(model) >= NOTICEABLE).collect();
     waits.sort_by_key(|wait| wait.since);
     waits.into_iter().take(MOST_WAITS).map(|wait| {
-        let socket = &model[wait.socket];
-        let error =
-            socket.dial_error().map_or(String::new(), |(_, errno)| format!(", and got {errno}"));
-        format!("on {}, {}{error}", model[socket.host].name, wait.describe(model))
+        let error = wait.socket.and_then(|socket| model[socket].dial_error());
+        let error = error.map_or(String::new(), |(_, errno)| format!(", and got {errno}"));
+        format!("on {}, {}{error}", model[wait.host(model)].name, wait.describe(model))
     })
+}
+
+/// What lies below the libraries, for a job that did not end well.
+fn gpus_and_fabric(model: &Model) -> impl Iterator<Item = String> {
+    let errors = model.hosts.iter().flat_map(|host| {
+        let first = host.gpu_errors.first();
+        first.map(|error| {
+            format!(
+                "on {}, NVIDIA's driver logged Xid {} for the GPU at {}, at {:.3}s",
+                host.name,
+                error.code,
+                error.device,
+                error.at.seconds()
+            )
+        })
+    });
+    let moved = model
+        .hosts
+        .iter()
+        .filter_map(|host| Some((host.watched_until.since(host.rdma_moved?), host)));
+    let rdma = moved.min_by_key(|(silence, _)| *silence).map(|(silence, host)| match silence {
+        _ if silence >= SILENT => {
+            format!("no RDMA port of these hosts had carried data for {}", words::duration(silence))
+        }
+        _ => format!(
+            "the RDMA ports of {} were still carrying data, of this job or another",
+            host.name
+        ),
+    });
+    errors.take(MOST_WAITS).chain(rdma)
+}
+
+fn unprobed(model: &Model) -> Option<String> {
+    let (library, errno) = model.processes.iter().find_map(|process| process.unprobed.first())?;
+    Some(format!(
+        "{library}'s calls could not be counted ({errno}), so a hang in mid-run is judged by stacks alone, and a mismatch goes unseen"
+    ))
 }
 
 fn gaps(model: &Model) -> impl Iterator<Item = String> {
@@ -118,7 +158,7 @@ words::briefly(model, Some(key)), model[process.host].name))
 
 /// For a job that started up and then did not end well.
 fn beyond_tcp(model: &Model, job: JobRef, fate: &Fate) -> Option<String> {
-    const NEXT: &str = "Sockets cannot show RDMA, GPU peer access or shared memory. Look at each rank's stack (`py-spy dump --pid PID`) \
+    const NEXT: &str = "Sockets cannot show RDMA, GPU peer access or shared memory. Look at the ranks' stacks \
         and at NCCL_DEBUG=INFO, then try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, and check `df /dev/shm`";
     let name = &model[job].name;
     let (progress, until) = match *fate {

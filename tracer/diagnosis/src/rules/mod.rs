@@ -14,7 +14,9 @@ macro_rules! rule {
 
 pub mod addresses;
 pub mod between;
+pub mod calls;
 mod code;
+mod collectives;
 pub mod dials;
 mod finding;
 mod limits;
@@ -58,6 +60,8 @@ const CAUSES: &[Rule] = &[
     limits::descriptor_limit::RULE,
     limits::ports_exhausted::RULE,
     members::version_skew::RULE,
+    collectives::collective_mismatch::RULE,
+    collectives::straggler::RULE,
     speed::network_bound::RULE,
     speed::rdma_fallback::RULE,
     speed::bond_imbalance::RULE,
@@ -86,6 +90,9 @@ const SYMPTOMS: &[(Rule, Behind)] = &[
         Behind::Only(&[Code::PortInUse, Code::PortShared, Code::VersionSkew, Code::WrongServer]),
     ),
     (members::rank_missing::RULE, Behind::Any),
+    (collectives::rank_left::RULE, Behind::Any),
+    (collectives::deadlock::RULE, Behind::Any),
+    (collectives::rank_stalled::RULE, Behind::Any),
     (members::peer_died::RULE, Behind::Any),
 ];
 

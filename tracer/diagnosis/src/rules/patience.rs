@@ -34,11 +34,11 @@ pub fn severity(model: &Model, waiter: ProcessRef, since: Moment) -> Option<Seve
 /// The same for all who are in one wait. Whoever ends a recording of a job that still waits for
 /// somebody `is_absent` has seen enough of it, though it may yet come.
 pub fn of_wait(model: &Model, wait: &Wait, is_absent: bool) -> Option<(Severity, Confidence)> {
-    let witness = model[wait.socket].owner;
+    let witness = wait.socket.and_then(|socket| model[socket].owner);
     let all = wait.waiters.iter().copied().chain(witness);
     let severity = all.filter_map(|waiter| severity(model, waiter, wait.since)).min()?;
     let was_left = is_absent
-        && model[model[wait.socket].host].recording_ended
+        && model[wait.host(model)].recording_ended
         && model.ran_until(wait.job) == Moment::NEVER;
     Some(match severity {
         Severity::Note if was_left => (Severity::Error, Confidence::Likely),

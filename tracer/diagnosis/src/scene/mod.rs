@@ -2,12 +2,14 @@
 //!
 //! Host N is `nodeN` at 10.0.0.N+1. Each event comes a millisecond after the one before.
 
+mod ledgers;
+mod set_ups;
 mod sockets;
-mod stacks;
 
 use ranksnoop_capture::{Capture, Event};
 use serde_json::{Value, json};
 
+pub use self::ledgers::Ledger;
 pub use self::sockets::End;
 use crate::report::{Report, text};
 
@@ -94,6 +96,10 @@ impl Scene {
     pub fn wait(&mut self, seconds: u64) {
         self.milliseconds += seconds * 1000;
         self.everywhere(&json!({"event": "tick"}));
+    }
+
+    pub fn wait_milliseconds(&mut self, milliseconds: u64) {
+        self.milliseconds += milliseconds;
     }
 
     pub fn describe_host(&mut self, host: usize, facts: Value) {

@@ -1,19 +1,27 @@
 //! Who waits for whom. A stuck job is a set of waits, and its cause lies where they end.
 
-mod edges;
+mod collectives;
 mod roots;
+mod set_ups;
+mod stacks;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ranksnoop_capture::Rank;
+use ranksnoop_capture::{Direction, Rank};
 
-pub(crate) use self::edges::find;
 pub use self::roots::{Root, Suspects};
-use crate::model::{JobRef, Library, Model, Moment, ProcessRef, SocketRef};
-use crate::rules::words;
+use crate::model::{Call, HostRef, JobRef, Library, Model, Moment, ProcessRef, SocketRef};
+use crate::rules::{calls, words};
+
+pub(crate) fn find(model: &Model) -> Vec<Wait> {
+    let mut waits = set_ups::find(model);
+    collectives::add(model, &mut waits);
+    stacks::add(model, &mut waits);
+    waits
+}
 
 /// Something that processes of a job wait for, or waited for until they ended.
 pub struct Wait {
@@ -21,8 +29,8 @@ pub struct Wait {
     pub on: On,
     /// The captured processes that wait. There may be none, if only a store or root shows the wait.
     pub waiters: Vec<ProcessRef>,
-    /// The socket that shows it.
-    pub socket: SocketRef,
+    /// The socket that shows it. A wait without one has waiters.
+    pub socket: Option<SocketRef>,
     /// When it last came any nearer to its end.
     pub since: Moment,
     pub holder: Holder,
@@ -44,6 +52,18 @@ pub enum On {
     Address(Library, String),
     /// Any other key.
     Key(String),
+    /// The first collective that some rank has not entered, in this one of [`Model::communicators`].
+    Collective { communicator: usize, number: u64 },
+    /// The other half of the waiter's send or receive.
+    Exchange { communicator: usize, direction: Direction },
+    /// Something of the other ranks', to judge by the waiters' stacks.
+    OtherRanks,
+}
+
+impl On {
+    pub fn is_in_mid_run(&self) -> bool {
+        matches!(self, Self::Collective { .. } | Self::Exchange { .. } | Self::OtherRanks)
+    }
 }
 
 /// Who could end a wait.
@@ -73,7 +93,19 @@ impl Wait {
     /// For how long it was seen to last.
     pub fn lasted(&self, model: &Model) -> Duration {
         let ends = self.waiters.iter().map(|waiter| model.last_seen(*waiter));
-        ends.max().unwrap_or(model[model[self.socket].host].watched_until).since(self.since)
+        ends.max().unwrap_or(model[self.host(model)].watched_until).since(self.since)
+    }
+
+    /// Where it was seen.
+    pub fn host(&self, model: &Model) -> HostRef {
+        self.socket.map_or_else(|| model[self.waiters[0]].host, |socket| model[socket].host)
+    }
+
+    /// The collective that it is in, if a waiter has saved that call.
+    pub fn call<'a>(&self, model: &'a Model) -> Option<&'a Call> {
+        let On::Collective { communicator, number } = self.on else { return None };
+        let mut members = model.members(&model.communicators[communicator]);
+        members.find_map(|handle| handle.calls.get(&number))
     }
 
     /// `ranks 0-2`, or a process that is no rank.
@@ -103,6 +135,19 @@ impl Wait {
                 format!("the Gloo address under the store key {key}")
             }
             On::Key(key) => format!("the store key {key}"),
+            On::Collective { communicator, number } => {
+                let name = calls::name(self.call(model), *number);
+                format!("{name} of {}", calls::communicator(model, *communicator))
+            }
+            On::Exchange { communicator, direction } => {
+                let half = if *direction == Direction::Sent { "a receive" } else { "a send" };
+                let by = match &self.holder {
+                    Holder::Ranks(peers) => words::ranks(peers.iter().copied()),
+                    _ => "a peer".into(),
+                };
+                format!("{half} by {by} in {}", calls::communicator(model, *communicator))
+            }
+            On::OtherRanks => "other ranks".into(),
         }
     }
 

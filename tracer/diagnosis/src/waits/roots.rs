@@ -1,6 +1,6 @@
 //! Where a job's waits for its own members end. Everyone upstream is a victim, and is never blamed.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use ranksnoop_capture::Rank;
@@ -40,6 +40,12 @@ impl Suspects {
 impl Wait {
     fn is_for_members(&self) -> bool {
         matches!(self.on, On::StoreClients | On::Nodes | On::Group(_) | On::Address(..))
+            || self.on.is_in_mid_run()
+    }
+
+    /// Whether it cannot end without this rank.
+    pub fn is_for(&self, rank: Rank) -> bool {
+        matches!(&self.holder, Holder::Ranks(ranks) if ranks.contains(&rank))
     }
 
     /// The ranks that it may be for, and how many of them it is for.
@@ -70,6 +76,27 @@ impl Wait {
         let Holder::Among { ranges, .. } = &self.holder else { return 0 };
         ranges.iter().map(|range| range.end().0.saturating_sub(range.start().0)).max().unwrap_or(0)
     }
+}
+
+/// The ranks that any of `from` waits for, directly or through others.
+pub fn downstream<'a>(
+    model: &Model,
+    waits: impl Iterator<Item = &'a Wait>,
+    from: &BTreeSet<Rank>,
+) -> BTreeSet<Rank> {
+    let mut by_waiter: HashMap<_, Vec<_>> = HashMap::new();
+    for wait in waits {
+        let Holder::Ranks(holders) = &wait.holder else { continue };
+        for waiter in wait.waiters.iter().filter_map(|waiter| model.rank_of(*waiter)) {
+            by_waiter.entry(waiter).or_default().push(holders);
+        }
+    }
+    let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(from.iter().copied()));
+    while let Some(rank) = next.pop() {
+        let holders = by_waiter.remove(&rank).into_iter().flatten().flatten();
+        next.extend(holders.filter(|holder| reached.insert(**holder)));
+    }
+    reached
 }
 
 /// Only so many waits are searched for the one with the fewest candidates.
@@ -124,6 +151,26 @@ impl Model {
             (None, None) => (waits.iter().position(unnumbered)?, Suspects::Unnumbered),
         };
         Some(Root { wait: waits.remove(index), suspects, victims: waits })
+    }
+
+    /// Ranks that all wait for each other, if the job's waits end in such a circle and in no root.
+    pub fn cycle(&self, job: JobRef) -> Option<BTreeSet<Rank>> {
+        if self.root(job).is_some() {
+            return None;
+        }
+        let after = |rank: Rank| downstream(self, self.waits_of(job), &[rank].into());
+        let waiters = self.waits_of(job).filter_map(|wait| self.rank_of(*wait.waiters.first()?));
+        let mut ranks = waiters.take(MOST_SEARCHED).map(after).find(|ranks| !ranks.is_empty())?;
+        // Each step leaves out the ranks that only lead to the circle.
+        for _ in 0..MOST_SEARCHED {
+            let mut later = ranks.iter().take(MOST_SEARCHED).map(|rank| after(*rank));
+            match later.find(|later| *later != ranks) {
+                Some(fewer) if !fewer.is_empty() => ranks = fewer,
+                Some(_) => return None,
+                None => return Some(ranks),
+            }
+        }
+        None
     }
 
     /// With those that have no capture, where a group of the whole job has heard from them.

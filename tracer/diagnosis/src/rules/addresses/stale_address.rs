@@ -26,7 +26,7 @@ fn check(model: &Model) -> Vec<Finding> {
     let stored = || model.adverts.iter().filter(|advert| !dials.is_empty() && advert.key.is_some());
     let by_address: HashMap<_, _> = stored().map(|one| ((one.job, one.address), one)).collect();
     let findings = dials.iter().filter_map(|wait| {
-        let dial = &model[wait.socket];
+        let dial = &model[wait.socket?];
         let old = *by_address.get(&(wait.job, dial.target()?))?;
         let port_of_store = |advert: &Advert| {
             model[advert.seen_on].target().unwrap_or(model[advert.seen_on].local).port()

@@ -4,6 +4,7 @@
 
 mod addresses;
 mod between;
+mod collectives;
 mod innocence;
 mod limits;
 mod members;
@@ -25,7 +26,16 @@ enum Fault {
 type Case = (Code, fn(Fault) -> Vec<Capture>);
 
 fn all() -> Vec<Case> {
-    [addresses::ALL, between::ALL, limits::ALL, members::ALL, ports::ALL, speed::ALL].concat()
+    [
+        addresses::ALL,
+        between::ALL,
+        collectives::ALL,
+        limits::ALL,
+        members::ALL,
+        ports::ALL,
+        speed::ALL,
+    ]
+    .concat()
 }
 
 fn codes(captures: &[Capture]) -> Vec<Code> {

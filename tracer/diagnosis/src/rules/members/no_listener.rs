@@ -48,7 +48,8 @@ fn check(model: &Model) -> Vec<Finding> {
 }
 
 fn refusals<'a>(model: &'a Model, wait: &'a Wait) -> impl Iterator<Item = &'a Socket> {
-    let dials = model[wait.socket].target().into_iter().flat_map(|target| model.dials_to(target));
+    let target = wait.socket.and_then(|socket| model[socket].target());
+    let dials = target.into_iter().flat_map(|target| model.dials_to(target));
     dials.filter(|dial| {
         dial.dial_error().is_some_and(|(_, errno)| errno == Errno::REFUSED)
             && dial.owner.is_some_and(|owner| wait.waiters.contains(&owner))
@@ -111,7 +112,7 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
         dial.host == host && dial.owner.is_some_and(|owner| model[owner].is_torchrun())
     };
     if let Some(store) = elsewhere {
-        point_to(model, &model[store.socket], waiter, target, &mut finding);
+        point_to(model, &model[store.socket?], waiter, target, &mut finding);
     } else if let Some(head) = refusals(model, wait).find(is_head)
         && !target.ip().is_loopback()
         && !model[waiter].uses_etcd()

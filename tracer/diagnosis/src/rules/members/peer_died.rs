@@ -1,6 +1,7 @@
 use crate::durations::{AT_ONCE, FATAL, JITTER, SILENT};
 use crate::model::{Ending, JobRef, Model, Moment, ProcessRef, Protocol, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity};
+use crate::waits::On;
 use ranksnoop_capture::Status;
 
 rule! {
@@ -13,7 +14,7 @@ rule! {
     /// **How it is found.** It is the first rank of several to fail, and nothing had gone wrong on
     /// its training sockets before: no refusal, reset, close by a peer or store timeout. A rank that
     /// was asked to stop with TERM, INT or HUP does not count, even if KILL followed. When every rank
-    /// fails alike, none is blamed. A rank that exits with an error status counts only once it had
+    /// fails alike, none is blamed, unless one alone had not entered the others' collective. A rank that exits with an error status counts only once it had
     /// connected or while others waited for it, since until then it may just have tired of waiting. It is only `likely` after a
     /// silence, since it may have timed out in a collective, and when no other rank is seen to fare
     /// differently.
@@ -26,8 +27,32 @@ fn check(model: &Model) -> Vec<Finding> {
     model
         .job_refs()
         .filter(|job| !model.succeeded(*job))
-        .filter_map(|job| finding(model, job))
+        .filter_map(|job| {
+            let of = |rank| finding(model, job, rank?);
+            of(failed_while_awaited(model, job)).or_else(|| of(first_to_end(model, job)))
+        })
         .collect()
+}
+
+/// A rank that raises an exception may take longer to exit than those that it leaves in a collective.
+fn failed_while_awaited(model: &Model, job: JobRef) -> Option<ProcessRef> {
+    let root = model
+        .root(job)
+        .filter(|root| matches!(root.wait.on, On::Collective { .. } | On::Exchange { .. }))?;
+    let ranks = root.suspects.named()?.iter().filter_map(|rank| model.current_ranks(job).get(rank));
+    let [rank] = Vec::from_iter(ranks.copied())[..] else { return None };
+    model.ending_of(rank)?.is_failure().then_some(rank)
+}
+
+fn first_to_end(model: &Model, job: JobRef) -> Option<ProcessRef> {
+    let ranks = model.final_ranks(job).into_iter();
+    let endings = ranks.filter_map(|rank| Some((rank, model.ending_of(rank)?)));
+    // Hosts' clocks cannot order two ends that close, and nobody is killed by another's error.
+    let order = |(_, end): &(_, Ending)| match end.is_failure() && is_sudden(end.status) {
+        true => end.began() - JITTER,
+        false => end.began(),
+    };
+    Some(endings.filter(|(_, ending)| !ending.is_success()).min_by_key(order)?.0)
 }
 
 /// What became of another rank, beside the first to fail.
@@ -64,15 +89,8 @@ fn fate(model: &Model, other: ProcessRef, first: Ending) -> Fate {
     }
 }
 
-fn finding(model: &Model, job: JobRef) -> Option<Finding> {
-    let ranks = model.final_ranks(job);
-    let endings = ranks.iter().filter_map(|rank| Some((*rank, model.ending_of(*rank)?)));
-    // Hosts' clocks cannot order two ends that close, and nobody is killed by another's error.
-    let order = |(_, end): &(_, Ending)| match end.is_failure() && is_sudden(end.status) {
-        true => end.began() - JITTER,
-        false => end.began(),
-    };
-    let (key, ending) = endings.filter(|(_, ending)| !ending.is_success()).min_by_key(order)?;
+fn finding(model: &Model, job: JobRef, key: ProcessRef) -> Option<Finding> {
+    let (ranks, ending) = (model.final_ranks(job), model.ending_of(key)?);
     let (process, Ending { at, status, .. }) = (&model[key], ending);
     let has_peers = ranks.len() > 1 || model.world_size(job) > Some(1);
     let member = process.member.as_ref().filter(|_| has_peers)?;
@@ -81,7 +99,8 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     }
     let others = ranks.iter().filter(|rank| **rank != key);
     let fates: Vec<_> = others.map(|other| fate(model, *other, ending)).collect();
-    let stands_out = fates.contains(&Fate::Different);
+    let is_behind = failed_while_awaited(model, job) == Some(key);
+    let stands_out = is_behind || fates.contains(&Fate::Different);
     if !stands_out && (fates.contains(&Fate::Alike) || fates.contains(&Fate::TooEarlyToTell)) {
         return None;
     }
@@ -90,6 +109,7 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     let blind = model[process.host].was_blind(at - FATAL, at);
     let troubled = model.sockets_of(key).any(|socket| had_trouble(socket, since.unwrap_or(at), at));
     let was_waiting = model.waits_of(job).any(|wait| wait.waiters.contains(&key));
+    let is_first = first_to_end(model, job) == Some(key);
     let is_awaited = || {
         model.root(job).is_some_and(|root| {
             root.suspects.named().is_some_and(|ranks| ranks.contains(&member.rank))
@@ -100,8 +120,12 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
     }
 
     let host = &model[process.host].name;
-    let summary =
-        format!("rank {} on {host} {status}, before any other captured rank failed", member.rank);
+    let when = if is_first {
+        "before any other captured rank failed"
+    } else {
+        "and left the others waiting in a call"
+    };
+    let summary = format!("rank {} on {host} {status}, {when}", member.rank);
     let mut finding = Finding::new(model, job, at, Severity::Error, summary);
     finding.cite_process(
         model,
@@ -114,8 +138,10 @@ fn finding(model: &Model, job: JobRef) -> Option<Finding> {
         .filter(|socket| socket.protocol != Protocol::Store)
         .filter_map(|socket| socket.last_traffic)
         .max();
-    let may_have_waited =
-        !sudden && since.is_some() && last_traffic.is_none_or(|moved| at.since(moved) >= SILENT);
+    let may_have_waited = !sudden
+        && !is_behind
+        && since.is_some()
+        && last_traffic.is_none_or(|moved| at.since(moved) >= SILENT);
     finding.confidence =
         Confidence::proven_if(!blind && !may_have_waited && (sudden || stands_out));
     let peers =

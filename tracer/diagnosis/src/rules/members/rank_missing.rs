@@ -1,9 +1,9 @@
 use std::collections::BTreeSet;
 
-use ranksnoop_capture::Rank;
+use ranksnoop_capture::{Collective, Rank};
 
-use crate::model::{JobRef, Library, Model, Moment, ProcessRef, Socket};
-use crate::rules::{Confidence, Evidence, Finding, Severity, patience, words};
+use crate::model::{JobRef, Library, Model, Moment, Posture, ProcessRef, Socket};
+use crate::rules::{Confidence, Evidence, Finding, Severity, calls, patience, words};
 use crate::waits::{Holder, On, Root, Suspects, Wait};
 
 rule! {
@@ -22,7 +22,7 @@ rule! {
     /// members of a subgroup, so one that is absent is named only if its neighbours in the group leave
     /// a single candidate. Otherwise the candidates are listed.
     ///
-    /// **Fix.** If the rank is running, see where it is with `py-spy dump`. If it is not, look at the
+    /// **Fix.** If the rank is running, look at the line that the finding names. If it is not, look at the
     /// launcher's log, or correct the world size if it was never meant to start.
     RankMissing
 }
@@ -36,13 +36,18 @@ fn check(model: &Model) -> Vec<Finding> {
 
 fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
     let Root { wait, suspects, victims } = root;
+    let is_split = wait.call(model).is_some_and(|call| call.signature.kind == Collective::Split);
+    if wait.on.is_in_mid_run() && !is_split {
+        return None;
+    }
     let named = suspects.named().into_iter().flatten();
     let processes: Vec<_> = named.filter_map(|rank| model.process_of_rank(job, *rank)).collect();
     // One that came and went is `peer-died`.
     if processes.iter().any(|rank| model[*rank].member.is_some() && has_failed(model, *rank)) {
         return None;
     }
-    let is_absent = processes.is_empty() && !matches!(suspects, Suspects::Candidates(_));
+    let is_absent = processes.iter().all(|rank| model.is_idle(*rank))
+        && !matches!(suspects, Suspects::Candidates(_));
     let (severity, confidence) = patience::of_wait(model, wait, is_absent)?;
     let mut finding = Finding::new(model, job, wait.since, severity, String::new());
     (finding.passing, finding.ranks) = (true, suspects.named().cloned().unwrap_or_default());
@@ -58,7 +63,7 @@ fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
             of_nodes(*came, *needed, absent, verb)
         }
         (Suspects::Unnumbered, _) => (
-            format!("the store on {} waits for more clients, which {}", model[model[wait.socket].host].name, verb.replace("not", "are not")),
+            format!("the store on {} waits for more clients, which {}", model[wait.host(model)].name, verb.replace("not", "are not")),
             "look at the launcher's log on the other nodes, and compare their addresses and ports for the master".into(),
         ),
     };
@@ -79,24 +84,31 @@ fn has_failed(model: &Model, rank: ProcessRef) -> bool {
 
 /// A rank on a host without a capture, or in a wait of another kind, may be a victim itself.
 fn is_certain(model: &Model, Root { wait, suspects, .. }: &Root, processes: &[ProcessRef]) -> bool {
-    let socket = &model[wait.socket];
+    let socket = wait.socket.map(|socket| &model[socket]);
     let is_whole = |process: &ProcessRef| {
         !model[model[*process].host].has_gap_since(model[*process].started)
             && !model.waits_of(wait.job).any(|other| other.waiters.contains(process))
     };
+    // A rank that waits in an earlier collective, or for its GPU, may be held up by another.
+    let is_held = |rank: &ProcessRef| {
+        model.last_call(*rank).is_some()
+            && matches!(model.posture(*rank), Some(Posture::InCollective | Posture::OnGpu))
+    };
     match (suspects, &wait.on) {
+        _ if processes.iter().any(is_held) => false,
         (Suspects::Ranks(ranks), _) if ranks.len() == processes.len() => {
             // With all ranks there the group would have formed, so a single absence is certain.
             processes.iter().all(is_whole)
                 || ranks.len() == 1
-                    && socket.is_inbound()
+                    && socket.is_some_and(Socket::is_inbound)
                     && !model.waits_of(wait.job).any(|other| other.waiters == processes)
         }
         (Suspects::Ranks(ranks), On::StoreClients | On::Group(_)) => {
             let of_nccl =
                 matches!(wait.on, On::Group(index) if model.groups[index].library == Library::Nccl);
-            let since = socket.listener.map_or(Moment::LONG_AGO, |listener| model[listener].opened);
-            !of_nccl && (ranks.len() == 1 || !model[socket.host].has_gap_since(since))
+            let listener = socket.and_then(|socket| socket.listener);
+            let since = listener.map_or(Moment::LONG_AGO, |listener| model[listener].opened);
+            !of_nccl && (ranks.len() == 1 || !model[wait.host(model)].has_gap_since(since))
         }
         (Suspects::Unnumbered, On::Nodes) => {
             matches!(wait.holder, Holder::Nodes { needed: Some(_), .. })
@@ -117,18 +129,17 @@ fn of_ranks(
     let size = size_of_job(model, wait).map_or(String::new(), |size| format!(" of {size}"));
     let ran_on =
         |rank: &&ProcessRef| model.ending_of(**rank).is_none_or(|ending| ending.request.is_some());
-    let Some(rank) = processes.iter().find(ran_on).map(|rank| &model[*rank]) else {
+    let Some(rank) = processes.iter().find(ran_on) else {
         let fix = format!(
             "look at the launcher's log for {who}; if that many ranks were never meant to start, correct the world size"
         );
         return (format!("{who}{size} {verb}"), fix);
     };
-    let (host, place) = (&model[rank.host].name, set_up(model, wait));
+    let (place, advice) = (set_up(model, wait), calls::advice(model, *rank));
     (
         format!("{who}{size} {verb}, although running, for {place}"),
         format!(
-            "find out what it does instead: `py-spy dump --pid {}` on {host} shows that while the job hangs. Every rank of a group must reach that group's set-up, in the same order",
-            rank.facts.pid
+            "{advice}. Every rank of a group must reach that group's set-up, in the same order"
         ),
     )
 }
@@ -142,6 +153,9 @@ fn set_up(model: &Model, wait: &Wait) -> String {
     match &wait.on {
         On::Group(index) => format!("the set-up of {}", model.groups[*index].library.group_name()),
         On::Address(library, _) => format!("the set-up of {}", library.group_name()),
+        On::Collective { communicator, .. } => {
+            format!("a split of {}", calls::communicator(model, *communicator))
+        }
         _ => "the meeting at the store".into(),
     }
 }
@@ -199,9 +213,12 @@ fn of_nodes(
 }
 
 fn cite_wait(model: &Model, wait: &Wait, finding: &mut Finding) {
-    let socket = &model[wait.socket];
     let lasted = words::duration(wait.lasted(model));
     let until = wait.since + wait.lasted(model);
+    let described = Evidence::new(model, until, wait.host(model), None, wait.describe(model));
+    let Some(socket) = wait.socket.map(|socket| &model[socket]) else {
+        return finding.evidence.push(described);
+    };
     let callers =
         || model.on_port(socket.host, socket.local.port()).filter(|call| call.is_inbound());
     let heard = match wait.on {
@@ -240,16 +257,7 @@ fn cite_wait(model: &Model, wait: &Wait, finding: &mut Finding) {
                 callers().filter_map(|call| Some(words::place(model, model.far_place(call)?)));
             words::list(BTreeSet::from_iter(places))
         }
-        _ => {
-            let text = wait.describe(model);
-            return finding.evidence.push(Evidence::new(
-                model,
-                until,
-                socket.host,
-                socket.owner,
-                text,
-            ));
-        }
+        _ => return finding.evidence.push(described),
     };
     finding.cite(
         model,
@@ -265,6 +273,9 @@ fn state_of(model: &Model, rank: ProcessRef) -> String {
         .as_ref()
         .is_some_and(|member| member.reached != crate::model::Stage::Started);
     match model.ending_of(rank).filter(|ending| ending.request.is_none()) {
+        None if let Some(place) = calls::whereabouts(model, rank) => {
+            format!("had started, and is {place}")
+        }
         Some(ending) => format!("had started, and {ending}"),
         None if reached_store => "had started, and did not join this group".into(),
         None => "had started, and did not reach the store".into(),

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
+mod ledgers;
+
 use super::clock::{self, Clock};
 use super::{
-    Flow, Gap, Host, HostRef, JobRef, Launch, LaunchRef, Model, Moment, PortUse, Process,
-    ProcessRef, Shortage, Socket, SocketRef,
+    Activity, Flow, Gap, GpuError, HandleRef, Host, HostRef, JobRef, Launch, LaunchRef, Model,
+    Moment, PortUse, Process, ProcessRef, Shortage, Socket, SocketRef,
 };
 use ranksnoop_capture::{
-    Body, Capture, Change, Event, LaunchId, LossStage, Netns, ProcessFacts, ProcessId, SocketId,
-    Traffic,
+    Body, Capture, Change, CommunicatorId, Event, LaunchId, LossStage, Netns, ProcessFacts,
+    ProcessId, SocketId, Traffic,
 };
 
 pub fn read(captures: &[&Capture]) -> Model {
@@ -27,6 +29,8 @@ pub fn read(captures: &[&Capture]) -> Model {
             launches: HashMap::new(),
             processes: HashMap::new(),
             sockets: HashMap::new(),
+            handles: HashMap::new(),
+            gpu_errors: Vec::new(),
             traffic: BTreeMap::new(),
             gaps: Vec::new(),
             watched_until: clock.at(capture.header.t),
@@ -129,6 +133,8 @@ struct Reader<'a, 'c> {
     processes: HashMap<ProcessId, ProcessRef>,
     sockets: HashMap<SocketId, SocketRef>,
     traffic: BTreeMap<(Netns, IpAddr, IpAddr), (Moment, &'c Traffic)>,
+    handles: HashMap<CommunicatorId, HandleRef>,
+    gpu_errors: Vec<GpuError>,
     gaps: Vec<Gap>,
     watched_until: Moment,
 }
@@ -148,6 +154,8 @@ impl<'c> Reader<'_, 'c> {
                 retired_until: None,
                 depth: self.capture.header.depth,
                 port_uses: Vec::new(),
+                rdma_moved: None,
+                gpu_errors: Vec::new(),
             });
             HostRef(hosts.len() - 1)
         });
@@ -227,8 +235,15 @@ impl<'c> Reader<'_, 'c> {
                 let total = self.model.lost_by_stage.entry(*stage).or_default();
                 *total = total.saturating_add(*count);
             }
+            Body::Rdma { netns, .. } => {
+                let host = self.host(*netns);
+                self.model[host].rdma_moved = Some(at);
+            }
+            Body::Xid { device, code, .. } => {
+                self.gpu_errors.push(GpuError { at, device: device.clone(), code: *code });
+            }
             Body::Tick => self.watched_until = self.watched_until.max(at),
-            _ => {}
+            other => self.about_collectives(at, other)?,
         }
         Some(())
     }
@@ -259,6 +274,10 @@ impl<'c> Reader<'_, 'c> {
             lookups: Vec::new(),
             shortages: Vec::new(),
             undecoded: false,
+            handles: Vec::new(),
+            activity: Activity::default(),
+            unprobed: Vec::new(),
+            stacks: Vec::new(),
             is_agent: false,
             store_port: None,
         });
@@ -307,6 +326,7 @@ impl<'c> Reader<'_, 'c> {
             host.watched_until = host.watched_until.max(self.watched_until);
             host.depth = host.depth.min(self.capture.header.depth);
             host.gaps.extend(&self.gaps);
+            host.gpu_errors.extend_from_slice(&self.gpu_errors);
             host.recording_ended =
                 self.capture.events.last().is_some_and(|last| last.body == Body::End);
             host.retired_until =

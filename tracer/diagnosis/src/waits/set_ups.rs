@@ -1,4 +1,4 @@
-//! The waits that are open, from what the adapters say of each socket and group.
+//! The waits of set-ups that are open, from what the adapters say of each socket and group.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -38,10 +38,6 @@ pub fn find(model: &Model) -> Vec<Wait> {
     waits
 }
 
-fn rank_of(model: &Model, process: ProcessRef) -> Option<Rank> {
-    Some(model[process].member.as_ref()?.rank)
-}
-
 fn in_group(model: &Model, index: usize, group: &Group) -> Option<Wait> {
     let last = group.arrivals.last()?;
     let waiters: Vec<_> = group.arrivals.iter().filter_map(|advert| advert.publisher).collect();
@@ -54,7 +50,7 @@ fn in_group(model: &Model, index: usize, group: &Group) -> Option<Wait> {
         false if group.is_world(model) => Holder::Ranks(group.absent.clone()),
         false => in_subgroup(model, group)?,
     };
-    let socket = group.meeting_point.unwrap_or(last.seen_on);
+    let socket = group.meeting_point.or(Some(last.seen_on));
     Some(Wait { job: group.job, on: On::Group(index), waiters, socket, since: last.at, holder })
 }
 
@@ -62,9 +58,8 @@ fn in_group(model: &Model, index: usize, group: &Group) -> Option<Wait> {
 /// that is absent lies between its neighbours that have come.
 fn in_subgroup(model: &Model, group: &Group) -> Option<Holder> {
     let (size, world) = (group.size()?, model.world_size(group.job)?);
-    let in_job = |advert: &crate::model::Advert| {
-        Some((advert.rank?.0, rank_of(model, advert.publisher?)?.0))
-    };
+    let in_job =
+        |advert: &crate::model::Advert| Some((advert.rank?.0, model.rank_of(advert.publisher?)?.0));
     let came: BTreeMap<u32, u32> = group.arrivals.iter().filter_map(in_job).collect();
     let uses_store = |rank| model.sockets_of(rank).any(|one| one.protocol == Protocol::Store);
     let in_order = came.values().is_sorted()
@@ -111,7 +106,7 @@ fn for_clients(model: &Model, job: JobRef, host: ProcessRef) -> Option<Wait> {
         },
         _ => Holder::Unknown,
     };
-    let (socket, since) = (count.socket.key, count.last_arrival);
+    let (socket, since) = (Some(count.socket.key), count.last_arrival);
     Some(Wait { job, on: On::StoreClients, waiters: vec![host], socket, since, holder })
 }
 
@@ -143,7 +138,7 @@ fn for_keys<'a>(
             Some((library, holder)) => (On::Address(library, key.clone()), holder),
             None => (On::Key(key.clone()), Holder::Unknown),
         };
-        Wait { job, on, waiters, socket: socket.key, since, holder }
+        Wait { job, on, waiters, socket: Some(socket.key), since, holder }
     };
     by_key.into_iter().map(wait).collect()
 }
@@ -168,7 +163,7 @@ fn holder_of_key(
         Key::NcclId { world: true, maker } => (Library::Nccl, one(maker)),
         Key::NcclId { world: false, maker } => {
             // The maker comes before every rank that waits for it.
-            let first_waiter = waiters.iter().filter_map(|rank| rank_of(model, *rank)).min();
+            let first_waiter = waiters.iter().filter_map(|rank| model.rank_of(*rank)).min();
             let beyond = first_waiter.map(|rank| rank.0).or(model.world_size(job));
             let holder =
                 beyond.and_then(|beyond| beyond.checked_sub(1)).map_or(Holder::Unknown, |most| {
@@ -232,7 +227,7 @@ fn for_answers<'a>(
             job,
             on,
             waiters: Vec::new(),
-            socket: socket.key,
+            socket: Some(socket.key),
             since,
             holder: Holder::Unknown,
         };

@@ -1,0 +1,199 @@
+//! Each rank's ledger, and which ledgers are of one communicator.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ranksnoop_capture::{Closing, Library, Origin, Rank, Signature};
+
+use super::{HandleRef, JobRef, Model, Moment, ProcessRef};
+
+/// One process's part in a communicator.
+pub struct Handle {
+    pub process: ProcessRef,
+    pub library: Library,
+    pub origin: Origin,
+    /// What it was split from.
+    pub parent: Option<HandleRef>,
+    pub made: Moment,
+    /// As the communicator numbers its ranks.
+    pub rank: Option<Rank>,
+    pub size: Option<u32>,
+    /// The ones that were saved, by number. The last is the latest.
+    pub calls: BTreeMap<u64, Call>,
+    pub exchanges: Vec<Exchange>,
+    pub closed: Option<(Moment, Closing)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub at: Moment,
+    pub signature: Signature,
+    /// Of this call and all before it.
+    pub hash: u32,
+}
+
+/// With one peer, or with any.
+#[derive(Clone, Copy)]
+pub struct Exchange {
+    pub peer: Option<Rank>,
+    pub sends: Tally,
+    pub receives: Tally,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub count: u64,
+    pub last: Option<Moment>,
+}
+
+/// The handles whose counts can be compared, because the probes saw each of them made.
+pub struct Communicator {
+    pub job: JobRef,
+    pub library: Library,
+    pub size: Option<u32>,
+    pub handles: Vec<HandleRef>,
+}
+
+impl Handle {
+    pub fn count(&self) -> u64 {
+        self.calls.last_key_value().map_or(0, |(number, _)| *number)
+    }
+
+    pub fn last_collective(&self) -> Option<Moment> {
+        self.calls.last_key_value().map(|(_, call)| call.at)
+    }
+
+    /// Of any kind.
+    pub fn last_call(&self) -> Option<Moment> {
+        let exchanges = self.exchanges.iter().flat_map(|one| [one.sends.last, one.receives.last]);
+        exchanges.chain([self.last_collective()]).max().flatten()
+    }
+
+    pub fn exchange_with(&self, peer: Option<Rank>) -> Option<&Exchange> {
+        self.exchanges.iter().find(|exchange| exchange.peer == peer)
+    }
+}
+
+impl Communicator {
+    /// Whether every member's ledger is in the captures.
+    pub fn is_whole(&self) -> bool {
+        self.size == Some(self.handles.len() as u32)
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Identity {
+    Id(u64),
+    Store(String),
+    /// The parent's place in [`Model::communicators`], the split's number and the colour.
+    Split(usize, u32, i32),
+}
+
+pub fn match_up(model: &mut Model) {
+    forget_calls_after_stops(model);
+    let (mut places, mut place_of) = (HashMap::new(), HashMap::new());
+    let mut uses: HashMap<_, u32> = HashMap::new();
+    let mut communicators: Vec<Communicator> = Vec::new();
+    for key in model.handle_refs() {
+        let handle = &model[key];
+        let Some(job) = model.job_of(handle.process) else { continue };
+        let identity = match (&handle.origin, handle.parent.and_then(|up| place_of.get(&up))) {
+            _ if model.is_superseded(handle.process) => continue,
+            (Origin::Id { hash }, _) => Identity::Id(*hash),
+            (Origin::Store { prefix }, _) => Identity::Store(prefix.clone()),
+            (&Origin::Split { number, colour: colour @ 0.., .. }, Some(parent)) => {
+                Identity::Split(*parent, number, colour)
+            }
+            (Origin::Split { .. } | Origin::Unseen, _) => continue,
+        };
+        // A group that is destroyed and made again has the same keys, and `NCCL_COMM_ID` one id.
+        let used = uses.entry((handle.process, handle.rank, handle.parent, identity.clone()));
+        let turn = *used.and_modify(|turn| *turn += 1).or_default();
+        let place = *places.entry((job, identity, turn)).or_insert_with(|| {
+            let (library, size) = (handle.library, handle.size);
+            communicators.push(Communicator { job, library, size, handles: Vec::new() });
+            communicators.len() - 1
+        });
+        place_of.insert(key, place);
+        communicators[place].handles.push(key);
+    }
+    for place in 0..communicators.len() {
+        let parent = model[communicators[place].handles[0]].parent.map(|up| place_of[&up]);
+        if parent.is_some_and(|parent| has_split_whole(model, &communicators, parent, place)) {
+            number_split(model, &mut communicators[place]);
+        }
+    }
+    communicators.retain(|communicator| is_one_communicator(model, communicator));
+    model.communicators = communicators;
+}
+
+/// Whoever is asked to stop may make other calls than the rest on its way out.
+fn forget_calls_after_stops(model: &mut Model) {
+    for key in model.handle_refs() {
+        let until = model.left_to_run_until(model[key].process);
+        let calls = &mut model[key].calls;
+        if calls.first_key_value().is_some_and(|(_, first)| first.at <= until) {
+            let mut later = calls.iter().skip_while(|(_, call)| call.at <= until);
+            let first_later = later.next().map(|(number, _)| *number);
+            // Without the call just before it, its count at that moment is not known.
+            if let Some(number) = first_later.filter(|n| calls.contains_key(&n.wrapping_sub(1))) {
+                calls.split_off(&number);
+            }
+        }
+    }
+}
+
+/// Whether every rank of the parent is captured, and has come to that split.
+fn has_split_whole(model: &Model, all: &[Communicator], parent: usize, child: usize) -> bool {
+    let split = |handle: &Handle| match handle.origin {
+        Origin::Split { number, .. } => handle.parent.map(|parent| (parent, number)),
+        _ => None,
+    };
+    let Some((_, number)) = split(&model[all[child].handles[0]]) else { return false };
+    let has_split = |member: &HandleRef| {
+        let mut own = model.handles_of(model[*member].process);
+        own.any(|handle| split(handle) == Some((*member, number)))
+    };
+    all[parent].is_whole() && all[parent].handles.iter().all(has_split)
+}
+
+/// A split orders its ranks by their keys, and then as the parent does.
+fn number_split(model: &mut Model, split: &mut Communicator) {
+    split.handles.sort_by_key(|handle| match model[*handle] {
+        Handle { origin: Origin::Split { key, .. }, parent: Some(up), .. } => (key, model[up].rank),
+        _ => (0, None),
+    });
+    split.size = Some(split.handles.len() as u32);
+    for (rank, handle) in (0..).zip(&split.handles) {
+        (model[*handle].rank, model[*handle].size) = (Some(Rank(rank)), split.size);
+    }
+}
+
+/// Two jobs under one command have the same keys, and then their ledgers must not be compared.
+fn is_one_communicator(model: &Model, communicator: &Communicator) -> bool {
+    let handles = || communicator.handles.iter().map(|handle| &model[*handle]);
+    let mut ranks: Vec<_> = handles().filter_map(|handle| handle.rank).collect();
+    ranks.sort_unstable();
+    ranks.windows(2).all(|pair| pair[0] != pair[1])
+        && handles().all(|handle| handle.size == communicator.size)
+}
+
+impl Model {
+    pub fn handles_of(&self, process: ProcessRef) -> impl Iterator<Item = &Handle> {
+        self[process].handles.iter().map(|handle| &self[*handle])
+    }
+
+    pub fn members<'a>(&'a self, of: &'a Communicator) -> impl Iterator<Item = &'a Handle> + Clone {
+        of.handles.iter().map(|handle| &self[*handle])
+    }
+
+    /// In any communicator. A replayed CUDA graph counts.
+    pub fn last_call(&self, process: ProcessRef) -> Option<Moment> {
+        let calls = self.handles_of(process).map(Handle::last_call);
+        calls.chain([self[process].activity.graph_launch]).max().flatten()
+    }
+
+    /// The job's number for the process that holds it.
+    pub fn rank_of(&self, process: ProcessRef) -> Option<Rank> {
+        Some(self[process].member.as_ref()?.rank)
+    }
+}

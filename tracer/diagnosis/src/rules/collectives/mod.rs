@@ -1,0 +1,10 @@
+//! The job has started up, and its ranks do not make the same calls at the same pace.
+
+pub mod collective_mismatch;
+pub mod deadlock;
+mod evidence;
+mod lateness;
+mod one_host;
+pub mod rank_left;
+pub mod rank_stalled;
+pub mod straggler;

@@ -1,0 +1,150 @@
+//! The waits that ledgers show: for a rank that is behind, and for a send or a receive.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use ranksnoop_capture::{Direction, Library, Rank};
+
+use super::{Holder, On, Wait};
+use crate::durations::{BETWEEN_LEDGERS, RECOVERY};
+use crate::model::{Communicator, Handle, Model, Moment, Posture, ProcessRef, Tally};
+
+pub fn add(model: &Model, waits: &mut Vec<Wait>) {
+    let mut posted = Vec::new();
+    for (index, communicator) in model.communicators.iter().enumerate() {
+        if model.succeeded(communicator.job) {
+            continue;
+        }
+        waits.extend(for_those_behind(model, index, communicator));
+        for handle in model.members(communicator).filter(|one| !model[one.process].succeeded()) {
+            for wait in unmatched(model, index, communicator, handle) {
+                if is_blocked(model, handle, &wait) { &mut *waits } else { &mut posted }.push(wait);
+            }
+        }
+    }
+    // A posted receive is no wait. It may still be why a rank is behind, unless that closes a circle.
+    while let Some(found) = posted.iter().position(|wait| explains_a_delay(model, waits, wait)) {
+        waits.push(posted.swap_remove(found));
+    }
+}
+
+/// Whether the capture shows that the rank made no further call for some time after `since`.
+fn is_known_to_rest(model: &Model, rank: ProcessRef, since: Moment) -> bool {
+    let host = &model[model[rank].host];
+    let is_final = host.recording_ended || model.left_to_run_until(rank) < Moment::NEVER;
+    let needed = if is_final { RECOVERY } else { BETWEEN_LEDGERS };
+    let seen_until = model.last_seen(rank);
+    (model[rank].exit.is_some() || seen_until.since(since) >= needed)
+        && !host.was_blind(seen_until - needed, Moment::NEVER)
+}
+
+/// A short wait is one only if the rank that it is for will never come.
+fn has_lasted(model: &Model, wait: &Wait, holders: &[ProcessRef]) -> bool {
+    let has_gone =
+        |rank: &ProcessRef| model.ending_of(*rank).is_some_and(|end| end.request.is_none());
+    wait.lasted(model) >= RECOVERY || holders.iter().any(has_gone)
+}
+
+fn for_those_behind(model: &Model, index: usize, communicator: &Communicator) -> Option<Wait> {
+    // A process with several GPUs is as far as the slowest of them.
+    let mut slowest: BTreeMap<ProcessRef, &Handle> = BTreeMap::new();
+    for handle in model.members(communicator) {
+        let known = slowest.entry(handle.process).or_insert(handle);
+        *known = std::cmp::min_by_key(*known, handle, |handle| handle.count());
+    }
+    let least = slowest.values().map(|handle| handle.count()).min()?;
+    let (behind, mut ahead): (Vec<_>, Vec<_>) =
+        slowest.into_values().partition(|handle| handle.count() == least);
+    ahead.retain(|handle| !model[handle.process].succeeded());
+    let entered = ahead.iter().filter_map(|handle| handle.last_collective()).min()?;
+    let since =
+        behind.iter().filter_map(|handle| handle.last_collective()).fold(entered, Moment::max);
+    let mut holders: Vec<_> = behind.iter().map(|handle| handle.process).collect();
+    holders.retain(|rank| is_known_to_rest(model, *rank, since));
+    let ranks: BTreeSet<_> = holders.iter().filter_map(|rank| model.rank_of(*rank)).collect();
+    let wait = Wait {
+        job: communicator.job,
+        on: On::Collective { communicator: index, number: least + 1 },
+        waiters: ahead.iter().map(|handle| handle.process).collect(),
+        socket: None,
+        since,
+        holder: Holder::Ranks(ranks.clone()),
+    };
+    (!ranks.is_empty() && has_lasted(model, &wait, &holders)).then_some(wait)
+}
+
+/// The rank's sends that no receive has met, and the other way round.
+fn unmatched(model: &Model, index: usize, communicator: &Communicator, own: &Handle) -> Vec<Wait> {
+    let tally = |handle: &Handle, peer: Option<Rank>, direction| {
+        let exchange = handle.exchange_with(peer);
+        exchange.map_or(Tally::default(), |one| match direction {
+            Direction::Sent => one.sends,
+            Direction::Received => one.receives,
+        })
+    };
+    let wait = |peer: &Handle, direction, opposite| {
+        let (ours, theirs) = (tally(own, peer.rank, direction), tally(peer, own.rank, opposite));
+        let from_any = tally(peer, None, opposite).count;
+        let since = ours.last?.max(theirs.last.unwrap_or(Moment::LONG_AGO));
+        let wait = Wait {
+            job: communicator.job,
+            on: On::Exchange { communicator: index, direction },
+            waiters: vec![own.process],
+            socket: None,
+            since,
+            holder: Holder::Ranks([model.rank_of(peer.process)?].into()),
+        };
+        let is_open = ours.count > theirs.count.saturating_add(from_any)
+            && is_known_to_rest(model, peer.process, since);
+        (is_open && has_lasted(model, &wait, &[peer.process])).then_some(wait)
+    };
+    let peers = own.exchanges.iter().filter_map(|exchange| {
+        let is_it = |peer: &&Handle| peer.rank.is_some() && peer.rank == exchange.peer;
+        model.members(communicator).find(is_it).filter(|peer| peer.process != own.process)
+    });
+    let both_ways = |peer| {
+        let (sent, received) = (Direction::Sent, Direction::Received);
+        [wait(peer, sent, received), wait(peer, received, sent)]
+    };
+    peers.flat_map(both_ways).flatten().collect()
+}
+
+/// Whether the rank has gone on to wait for a send or a receive, and not only posted it.
+fn is_blocked(model: &Model, handle: &Handle, wait: &Wait) -> bool {
+    let (rank, activity) = (handle.process, model[handle.process].activity);
+    let waited = match wait.on {
+        On::Exchange { direction: Direction::Sent, .. } => activity.send_wait,
+        _ => activity.receive_wait,
+    };
+    match (handle.library, model.posture(rank)) {
+        (_, Some(Posture::Elsewhere)) => false,
+        (Library::Gloo, _) => waited >= model.last_call(rank),
+        (Library::Nccl, posture) => matches!(posture, Some(Posture::OnGpu | Posture::InCollective)),
+    }
+}
+
+fn explains_a_delay(model: &Model, waits: &[Wait], posted: &Wait) -> bool {
+    let (Some(own), Holder::Ranks(peers)) = (model.rank_of(posted.waiters[0]), &posted.holder)
+    else {
+        return false;
+    };
+    let is_quiet = |peer: &Rank| {
+        let process = model.current_ranks(posted.job).get(peer);
+        process.is_some_and(|one| {
+            let last = model.last_call(*one).unwrap_or(posted.since);
+            is_known_to_rest(model, *one, last)
+        })
+    };
+    let of_job = || waits.iter().filter(|wait| wait.job == posted.job);
+    let is_awaited = of_job().any(|wait| wait.is_for(own));
+    let is_explained = of_job().any(|wait| wait.waiters.contains(&posted.waiters[0]));
+    is_awaited
+        && !is_explained
+        && peers.iter().all(is_quiet)
+        && !super::roots::downstream(model, of_job(), peers).contains(&own)
+}
+
+/// Those of `ranks` that are in no wait yet.
+pub fn not_waiting(waits: &[Wait], ranks: Vec<ProcessRef>) -> Vec<ProcessRef> {
+    let waiting: HashSet<_> = waits.iter().flat_map(|wait| &wait.waiters).collect();
+    ranks.into_iter().filter(|rank| !waiting.contains(rank)).collect()
+}
