@@ -253,7 +253,7 @@ fn loss_before_a_rank_goes_missing_or_after_a_start_up_changes_no_verdict() {
     std::fs::remove_file(lab.path("again")).unwrap();
     let mut first = lossy(Program::train(0, 3, &["gate", "churn", "second_gate", "init"]));
     let mut second = lab.run(0, Program::train(1, 3, &[]));
-    first.wait_for("note[rank-missing]").stop();
+    first.wait_for("note[rank-missing]: rank 2 of 3").stop();
     second.stop();
     lab.report()
         .names_ranks("rank-missing", &[], "rank 2")

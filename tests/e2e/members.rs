@@ -57,7 +57,7 @@ fn a_missing_nccl_rank() {
     let (lab, library) = (Lab::new(2), nccl_library("2.21.5"));
     let mut ranks =
         start(&lab, &[(0, 3), (2, 3)], |rank, size| lab.nccl(&library, "job", rank, size));
-    ranks[0].wait_for("note[rank-missing]: rank 1 of 3");
+    ranks[0].wait_for("rank 1 of 3 not here yet");
     stop_all(&mut ranks);
     lab.report().names_ranks("rank-missing", &[], "rank 1").says(&["rank 1 of 3 never came"]);
 }

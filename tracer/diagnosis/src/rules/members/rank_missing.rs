@@ -62,6 +62,9 @@ fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
             "look at the launcher's log on the other nodes, and compare their addresses and ports for the master".into(),
         ),
     };
+    if finding.confidence == Confidence::Likely && processes.len() < finding.ranks.len() {
+        finding.to_confirm = Some("add the captures of the other hosts, where a rank may itself be waiting".into());
+    }
     cite_wait(model, wait, &mut finding);
     for rank in processes.iter().take(MOST_CITED) {
         finding.cite_process(model, model[*rank].started, *rank, state_of(model, *rank));
@@ -117,7 +120,8 @@ fn of_ranks(
     let size = size_of_job(model, wait).map_or(String::new(), |size| format!(" of {size}"));
     let ran_on =
         |rank: &&ProcessRef| model.ending_of(**rank).is_none_or(|ending| ending.request.is_some());
-    let Some(rank) = processes.iter().find(ran_on).map(|rank| &model[*rank]) else {
+    let are_all_running = processes.iter().filter(ran_on).count() == ranks.len();
+    let Some(rank) = processes.first().filter(|_| are_all_running).map(|rank| &model[*rank]) else {
         let fix = format!(
             "look at the launcher's log for {who}; if that many ranks were never meant to start, correct the world size"
         );
