@@ -1,9 +1,9 @@
 //! `firewall-blocked`.
 
 use crate::support::network::Host;
-use crate::support::{Lab, MASTER, Program, all_succeed, nccl_library, stop_all};
+use crate::support::{Lab, MASTER, Outcome, Program, all_succeed, nccl_library, stop_all, stored};
 
-const CODE: &str = "firewall-blocked";
+pub const CODE: &str = "firewall-blocked";
 
 /// Lets new TCP connections pass on the master's port only.
 pub fn filter(host: &Host, family: &str, hook: &str, action: &str) {
@@ -14,8 +14,187 @@ pub fn filter(host: &Host, family: &str, hook: &str, action: &str) {
     .unwrap();
 }
 
+/// Gives a script to `nft -f -` or `iptables-restore`.
+pub fn load(lab: &Lab, host: usize, tool: &str, rules: &str) {
+    std::fs::write(lab.path("rules"), format!("{rules}\n")).unwrap();
+    lab.sh(host, &format!("{tool} <{}", lab.path("rules")));
+}
+
+/// The report on a PyTorch job, once it has this error.
+pub fn stuck(lab: &Lab, code: &str) -> Outcome {
+    let mut ranks = lab.train(&[]);
+    lab.wait_for_finding(&format!("error[{code}]"));
+    stop_all(&mut ranks);
+    lab.report()
+}
+
+pub fn the_fix_works(lab: &Lab, report: &Outcome, hosts: &[usize]) {
+    lab.forget_captures();
+    hosts.iter().for_each(|host| _ = lab.sh(*host, &report.command()));
+    all_succeed(lab.train(&[]));
+}
+
+/// The report on a job in which node1 reaches node0's port 29500, and is rejected at port 40000.
+pub fn rejected(lab: &Lab, address: &str) -> Outcome {
+    let rank = |rank: usize, code: String| {
+        let program = Program::python(&code).env("RANK", rank).env("WORLD_SIZE", 2);
+        lab.run(rank, program.env("MASTER_ADDR", address).env("MASTER_PORT", 29500))
+    };
+    let mut master = rank(0, "listen = lambda port: socket.create_server(('', port), family=socket.AF_INET6, dualstack_ipv6=True)
+a, b = listen(29500), listen(40000); print('ready'); c = a.accept(); time.sleep(3600)".into());
+    master.wait_for("ready");
+    rank(
+        1,
+        format!(
+            "c = [socket.create_connection(('{address}', port), 20) for port in (29500, 40000)]"
+        ),
+    )
+    .fails();
+    master.stop();
+    lab.report()
+}
+
+/// firewalld's layout. `first` goes before the public zone.
+fn zones(lab: &Lab, first: &str) {
+    let rules = format!(
+        "table inet firewalld {{
+            chain filter_PREROUTING {{
+                type filter hook prerouting priority 10
+                meta nfproto ipv6 fib saddr . mark . iif oif missing drop
+            }}
+            chain filter_FWD_public {{ reject with icmpx admin-prohibited; }}
+            chain filter_IN_public {{
+                tcp dport {{ 22, 29500 }} accept
+                reject with icmpx admin-prohibited
+            }}
+            chain filter_INPUT_ZONES {{
+                {first}
+                goto filter_IN_public
+            }}
+            chain filter_INPUT {{
+                type filter hook input priority 10
+                ct state {{ established, related }} accept
+                iifname lo accept
+                ct state invalid drop
+                jump filter_INPUT_ZONES
+                reject with icmpx admin-prohibited
+            }}
+        }}"
+    );
+    (0..2).for_each(|host| load(lab, host, "nft -f -", &rules));
+}
+
+/// node1 gives out a second address of eth0, and node0 sends its SYNs to a router that loses them.
+pub fn misroute(lab: &Lab) {
+    lab.sh(1, "ip address add 10.99.0.2/24 dev eth0");
+    lab[1].set_hosts_file("10.99.0.2 node1\n").unwrap();
+    lab.sh(0, "ip route add default via 192.168.77.9; ip neighbour add 192.168.77.9 lladdr 02:00:00:00:00:09 dev eth0");
+}
+
 #[test]
-fn only_the_master_port_is_open_and_opening_the_printed_range_works() {
+fn the_zone_that_rejects_is_quoted_and_without_a_rule_set_it_is_only_likely() {
+    let lab = Lab::new(2);
+    zones(&lab, "");
+    let report = stuck(&lab, CODE);
+    report.names(CODE, &["node0"]).is("proven").says(&[
+        "chain `filter_IN_public`: `reject with icmpx admin-prohibited`",
+        "firewall-cmd --zone=public",
+    ]);
+    assert!(!report.text.contains("filter_PREROUTING"));
+
+    let old =
+        stored::edited(&lab.path("captures"), |text| text.replace("\"rule_set\"", "\"unknown\""));
+    Outcome::of(&[old.path().into()]).names_all(&[CODE]).is("likely").says(&["record node0 again"]);
+}
+
+#[test]
+fn a_firewall_that_accepts_the_cluster_is_not_blamed_for_an_address_without_a_route() {
+    for has_default_route in [true, false] {
+        let lab = Lab::new(2);
+        zones(&lab, "ip saddr 192.168.77.0/24 accept");
+        misroute(&lab);
+        if !has_default_route {
+            lab.sh(0, "ip route delete default");
+        }
+        stuck(&lab, "unreachable-address").names("unreachable-address", &["node1"]).is("proven");
+    }
+}
+
+/// The layout of Docker's rules and of kube-proxy's, with this many services.
+pub fn container_rules(services: u32) -> String {
+    let service = |n: u32| {
+        let (ip, pod) =
+            (format!("10.96.{}.{}", n / 250, n % 250), format!("10.244.{}.{}", n / 250, n % 250));
+        format!(
+            ":KUBE-SVC-{n} - [0:0]\n:KUBE-SEP-{n} - [0:0]
+-A KUBE-SERVICES -d {ip} -p tcp -m comment --comment \"payroll/db cluster IP\" --dport 40000 -j KUBE-SVC-{n}
+-A KUBE-SVC-{n} ! -s 10.244.0.0/16 -d {ip} -j KUBE-MARK-MASQ
+-A KUBE-SVC-{n} -m statistic --mode random --probability 0.5 -j KUBE-SEP-{n}
+-A KUBE-SEP-{n} -p tcp -j DNAT --to-destination {pod}:80\n"
+        )
+    };
+    let services: String = (0..services).map(service).collect();
+    format!(
+        "*nat\n:DOCKER - [0:0]\n:KUBE-SERVICES - [0:0]\n:KUBE-NODEPORTS - [0:0]\n:KUBE-MARK-MASQ - [0:0]\n:KUBE-POSTROUTING - [0:0]
+-A PREROUTING -j KUBE-SERVICES
+-A PREROUTING -m addrtype --dst-type LOCAL -j DOCKER
+-A OUTPUT -j KUBE-SERVICES
+-A OUTPUT ! -d 127.0.0.0/8 -m addrtype --dst-type LOCAL -j DOCKER
+-A POSTROUTING -j KUBE-POSTROUTING
+-A POSTROUTING -s 172.17.0.0/16 ! -o docker0 -j MASQUERADE
+-A DOCKER -i docker0 -j RETURN
+-A DOCKER ! -i docker0 -p tcp --dport 8080 -j DNAT --to-destination 172.17.0.2:80
+-A KUBE-MARK-MASQ -j MARK --or-mark 0x4000
+-A KUBE-POSTROUTING -m mark ! --mark 0x4000/0x4000 -j RETURN
+-A KUBE-POSTROUTING -j MASQUERADE
+{services}-A KUBE-SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS
+-A KUBE-NODEPORTS -p tcp --dport 30080 -j KUBE-SVC-0
+COMMIT
+*filter\n:FORWARD DROP [0:0]\n:DOCKER-ISOLATION - [0:0]\n:KUBE-FIREWALL - [0:0]\n:KUBE-SERVICES - [0:0]
+-A FORWARD -j DOCKER-ISOLATION
+-A DOCKER-ISOLATION -j DROP
+-A INPUT -j KUBE-FIREWALL
+-A OUTPUT -m conntrack --ctstate NEW -j KUBE-SERVICES
+-A OUTPUT -j KUBE-FIREWALL
+-A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
+-A KUBE-FIREWALL -m mark --mark 0x8000/0x8000 -j DROP
+-A KUBE-SERVICES -d 10.97.0.1 -p tcp -j REJECT
+COMMIT"
+    )
+}
+
+#[test]
+fn the_one_rule_among_dockers_and_kube_proxys_is_quoted_and_the_iptables_command_works() {
+    let lab = Lab::new(2);
+    for (host, tool) in ["iptables-nft-restore", "iptables-legacy-restore"].iter().enumerate() {
+        load(&lab, host, tool, &container_rules(100));
+    }
+    let rule = "-A INPUT -s 192.168.77.0/24 -i eth0 -p tcp -m tcp --dport 32768:65535 -j REJECT";
+    lab.sh(0, &format!("iptables-nft {rule}"));
+    let report = stuck(&lab, CODE);
+    report.names(CODE, &["node0"]).is("proven").says(&[rule, "`sudo iptables-nft "]);
+    assert!(!lab.capture_text(0).contains("payroll"));
+    the_fix_works(&lab, &report, &[0]);
+}
+
+#[test]
+fn a_rule_that_cannot_be_evaluated_makes_it_likely() {
+    let lab = Lab::new(2);
+    load(
+        &lab,
+        0,
+        "nft -f -",
+        "table inet fw { chain in { type filter hook input priority 0
+        ether saddr 02:00:00:00:00:07 accept; tcp dport 40000 reject; }; }",
+    );
+    rejected(&lab, MASTER)
+        .names(CODE, &["node0"])
+        .is("likely")
+        .says(&["`tcp dport 40000 reject`", "`ether saddr 02:00:00:00:00:07 accept`"]);
+}
+
+#[test]
+fn only_the_master_port_is_open_and_the_printed_command_works() {
     for (action, outcome) in [
         ("drop", "got no answer for"),
         ("reject with icmp host-prohibited", "rejected with EHOSTUNREACH"),
@@ -25,15 +204,14 @@ fn only_the_master_port_is_open_and_opening_the_printed_range_works() {
         let mut ranks = lab.train(&[]);
         ranks[1].wait_for("error[firewall-blocked] (likely)");
         stop_all(&mut ranks);
-        lab.report().names(CODE, &["node0"]).is("proven").says(&[
+        let report = lab.report();
+        report.names(CODE, &["node0"]).is("proven").says(&[
             outcome,
             "table `ip fw`, chain `wall`",
             "ports 32768-60999",
         ]);
         lab.report_of(1).names(CODE, &[MASTER]);
-        lab.forget_captures();
-        lab.sh(0, "nft insert rule ip fw wall tcp dport 32768-60999 accept");
-        all_succeed(lab.train(&[]));
+        the_fix_works(&lab, &report, &[0]);
     }
 }
 

@@ -12,6 +12,7 @@ mod bonds;
 mod clusters;
 mod command_line;
 mod firewalls;
+mod frontends;
 mod guests;
 mod healthy;
 mod html;

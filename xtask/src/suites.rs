@@ -1,6 +1,7 @@
 //! The test command.
 
 use std::env;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -39,7 +40,7 @@ const PACKAGES: &[&str] = &[
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
 /// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
-const SLOW: &[&str] = &["bonds", "limits", "paths", "slurm", "speed"];
+const SLOW: &[&str] = &["bonds", "frontends", "limits", "paths", "slurm", "speed"];
 
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     install::debian(sh, &[PACKAGES, if full { MORE_PACKAGES } else { &[] }].concat())?;
@@ -52,6 +53,10 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_NCCL", env::join_paths(nccl?)?);
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
+
+    if full || !arguments.is_empty() {
+        sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
+    }
 
     eprintln!(
         "skipped: collectives on a real GPU, which `cargo xtask gpu` runs where there is one"
@@ -71,6 +76,20 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .map(|suite| format!("--skip={suite}::"));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
         .run()?)
+}
+
+/// ufw and firewalld, only unpacked, since installing them would enable their services.
+fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
+    install::debian(sh, &["dbus-daemon", "dbus-system-bus-common", "python3-dbus", "python3-gi"])?;
+    install::once(sh, "firewall-frontends", |dir| {
+        let debs = sh.create_temp_dir()?;
+        let _inside = sh.push_dir(debs.path());
+        cmd!(sh, "apt-get download -qq firewalld python3-firewall python3-nftables ufw").run()?;
+        for deb in sh.read_dir(".")? {
+            cmd!(sh, "dpkg -x {deb} {dir}").run()?;
+        }
+        Ok(())
+    })
 }
 
 /// As [`test`], and then prints how the scenarios were diagnosed.

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::Netns;
+use super::firewall::RuleSet;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostFacts {
@@ -23,6 +24,9 @@ pub struct HostFacts {
     /// `None` where no tool to list them is installed.
     #[serde(default)]
     pub firewall: Option<Vec<FirewallRule>>,
+    /// `None` there too, and in captures of releases that recorded only `firewall`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule_set: Option<RuleSet>,
     #[serde(default)]
     pub socket_programs: Vec<SocketProgram>,
     /// `net.core.somaxconn`, which caps every backlog.
@@ -74,6 +78,20 @@ pub struct Prefix {
 }
 
 impl Prefix {
+    pub fn of_one(address: IpAddr) -> Self {
+        Self { address, length: if address.is_ipv4() { 32 } else { 128 } }
+    }
+
+    /// With the bits after its length cleared.
+    pub fn network(self) -> Self {
+        let mask = !u128::MAX.checked_shr(self.length.into()).unwrap_or(0);
+        let address = match self.address {
+            IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() & (mask >> 96) as u32).into()),
+            IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() & mask).into()),
+        };
+        Self { address, ..self }
+    }
+
     pub fn contains(self, other: IpAddr) -> bool {
         let shared_bits = match (self.address, other) {
             (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),

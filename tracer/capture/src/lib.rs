@@ -4,6 +4,7 @@
 //! field a default, and never change what an existing one means.
 
 mod files;
+pub mod firewall;
 mod host;
 mod lookup;
 mod message;

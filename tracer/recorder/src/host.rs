@@ -21,9 +21,11 @@ pub fn facts(view: &View, names: &BTreeSet<String>) -> std::io::Result<HostFacts
         let name = name();
         let wanted =
             |found: &str| names.iter().chain([&name]).any(|name| name.eq_ignore_ascii_case(found));
+        let interfaces = with_links(interfaces());
+        let (firewall, rule_set) = firewall::read(&interfaces).unzip();
         HostFacts {
             netns: view.netns,
-            interfaces: with_links(interfaces()),
+            interfaces,
             routes: routes(),
             hosts_lines: hosts_lines(&view.root.read("/etc/hosts").unwrap_or_default(), wanted),
             ephemeral_ports: ephemeral_ports(),
@@ -33,7 +35,8 @@ pub fn facts(view: &View, names: &BTreeSet<String>) -> std::io::Result<HostFacts
                 .filter_map(|word| word.parse().ok())
                 .collect(),
             rdma_ports: rdma_ports(&view.root),
-            firewall: firewall::rules(),
+            firewall,
+            rule_set,
             socket_programs: programs::loaded(),
             name,
         }

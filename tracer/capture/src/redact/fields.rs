@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use super::addresses::Block;
+use crate::firewall::*;
 use crate::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,7 +109,7 @@ structs! {
     Event { t, body }
 
     HostFacts {
-        netns, name: Hosts, interfaces, routes, hosts_lines, ephemeral_ports, firewall,
+        netns, name: Hosts, interfaces, routes, hosts_lines, ephemeral_ports, firewall, rule_set,
         socket_programs, backlog_limit, resolvers, rdma_ports: Vocabulary
     }
     Interface { name: Label, up, addresses, link }
@@ -121,6 +122,9 @@ structs! {
     FirewallRule {
         tool: Vocabulary, table: Label, chain: Label, hook: Vocabulary, action, to_port, text: Text
     }
+    RuleSet { tables, partial }
+    Table { tool, name: Label, chains = quoted_chains }
+    BaseChain { hook, priority, when, policy }
     SocketProgram { kind: Vocabulary, name: Label, count }
 
 
@@ -201,6 +205,22 @@ enums! {
         Name { text: Hosts }
         Unknown
     }
+    Condition {
+        All { of }
+        Any { of }
+        Not { of }
+        Ipv4
+        Prefix { end, among }
+        AddressRange { end, first, last }
+        Port { end, among }
+        Interface { end, among: Label }
+        Local { end }
+        ReversePath
+        State { state }
+        Dnat
+        Mark { unmarked }
+        Unknown
+    }
     Status {
         Code(code)
         Signal(signal)
@@ -211,7 +231,8 @@ kept! {
     bool, u8, u16, u32, u64, [u32; 2], RangeInclusive<u16>, jiff::Timestamp,
     Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
     Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
-    TcpState
+    TcpState,
+    i32, CtState, End, Hook, Policy, Tool
 }
 
 impl Fields for ProcessFacts {
@@ -272,6 +293,22 @@ fn file_settings(settings: &mut BTreeMap<String, FileSetting>, visitor: Visitor)
     for (name, FileSetting { value, file }) in settings {
         value.visit(kind_of_setting(name), visitor);
         file.visit(Kind::File, visitor);
+    }
+}
+
+/// Only what a finding quotes as the cause keeps its words: a rule that stops packets, and its chain.
+fn quoted_chains(chains: &mut [Chain], visitor: Visitor) {
+    for (position, Chain { name, base, rules }) in chains.iter_mut().enumerate() {
+        if base.is_none() && !rules.iter().any(|rule| rule.then.stops()) {
+            *name = format!("chain{position}");
+        }
+        name.visit(Kind::Label, visitor);
+        base.visit(visitor);
+        for ChainRule { when, then, text } in rules {
+            when.visit(visitor);
+            text.take_if(|_| !then.stops());
+            text.visit(Kind::Text, visitor);
+        }
     }
 }
 

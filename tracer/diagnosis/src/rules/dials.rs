@@ -1,17 +1,19 @@
 //! What the rules about connections that never came about share.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::between::firewall_match;
+use super::between::firewall_path::Path;
 use super::words;
-use crate::model::{HostRef, JobRef, Model, Moment, ProcessRef, Socket, is_link_local};
-use ranksnoop_capture::{Errno, FirewallRule, Interface};
+use crate::model::{JobRef, Model, Moment, Place, ProcessRef, Socket, is_link_local};
+use ranksnoop_capture::{Errno, Interface};
 
 /// By then the SYN has been sent at least three times.
 const UNANSWERED: Duration = Duration::from_secs(5);
+/// A host that has gone down gives EHOSTUNREACH too, but only after three seconds of ARP.
+const PROMPT: Duration = Duration::from_secs(2);
 
 /// A job's attempt to reach an address that its host never did reach.
 pub struct Attempt<'a> {
@@ -27,6 +29,8 @@ pub struct Attempt<'a> {
     pub listener: Option<&'a Socket>,
     /// The most recently used connection of the same job between the same host and that IP address.
     pub working: Option<&'a Socket>,
+    /// Another host has seen this one's connections come from an address that is not its own.
+    pub is_behind_nat: bool,
 }
 
 pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
@@ -37,6 +41,7 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
     }
     let (reached, mut working, mut listeners) =
         (model.reached(), HashMap::new(), HashMap::<_, Vec<_>>::new());
+    let mut behind_nat = HashSet::new();
     for (socket, job) in
         model.sockets.iter().filter_map(|socket| Some((socket, model.job_of_socket(socket)?)))
     {
@@ -45,6 +50,9 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
         {
             let known = working.entry((job, socket.host, remote.ip())).or_insert(socket);
             *known = std::cmp::max_by_key(*known, socket, |socket| socket.last_alive());
+        }
+        if is_translated(model, socket) {
+            behind_nat.insert(socket.host);
         }
         if socket.listening.is_some() {
             listeners.entry(socket.local.port()).or_default().push(socket);
@@ -69,6 +77,7 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
             .find(serves)
             .filter(|_| !ip.is_loopback());
         one.working = working.get(&(one.job, host, ip)).copied();
+        one.is_behind_nat = behind_nat.contains(&host);
     }
     attempts
 }
@@ -90,6 +99,7 @@ fn attempt<'a>(model: &'a Model, socket: &'a Socket) -> Option<Attempt<'a>> {
         waited,
         listener: None,
         working: None,
+        is_behind_nat: false,
     })
 }
 
@@ -108,22 +118,25 @@ impl fmt::Display for Attempt<'_> {
 }
 
 impl Attempt<'_> {
-    /// The rules of one host and hook that could have stopped it, the likeliest first.
-    pub fn blocking_rules<'m>(
-        &self,
-        model: &'m Model,
-        host: HostRef,
-        hook: &str,
-    ) -> Vec<&'m FirewallRule> {
-        let blocks = |rule: &&FirewallRule| {
-            firewall_match::may_block(rule, hook, self.socket.local.ip(), self.target)
-        };
-        let mut rules: Vec<_> = model[host].firewall().filter(blocks).collect();
-        // A chain's policy applies only after all of its rules.
-        rules.sort_by_key(|rule| {
-            (rule.hook.is_none(), rule.text.starts_with("policy") || rule.text.starts_with("-P"))
-        });
-        rules
+    pub fn far_place(&self, model: &Model) -> Place {
+        match self.listener {
+            Some(listener) => Place::Host(listener.host),
+            None => model.place_of(self.target.ip(), self.socket.host),
+        }
+    }
+
+    /// Whether what came back, if anything, is what a firewall that drops or rejects gives.
+    pub fn looks_filtered(&self) -> bool {
+        match self.errno {
+            None | Some(Errno::REFUSED) => true,
+            // Without a route it has no source address, and no SYN is sent.
+            Some(_) if self.socket.local.ip().is_unspecified() => false,
+            Some(Errno(errno)) => {
+                [libc::EHOSTUNREACH, libc::ENETUNREACH, libc::EACCES, libc::ENOPROTOOPT]
+                    .contains(&errno)
+                    && self.waited < PROMPT
+            }
+        }
     }
 
     /// The listener's interface, if it is of a kind that does not lead to the dialling host.
@@ -141,11 +154,24 @@ impl Attempt<'_> {
             .then_some(interface)
     }
 
-    /// Whether the listener's own host has a rule against it, and nothing else speaks against its address.
-    pub fn is_filtered_there(&self, model: &Model) -> bool {
-        let has_rule = self
-            .listener
-            .is_some_and(|listener| !self.blocking_rules(model, listener.host, "input").is_empty());
-        has_rule && self.dead_end(model).is_none()
+    /// Whether a rule explains it by itself, and nothing else speaks against its address.
+    pub fn is_filtered(&self, model: &Model) -> bool {
+        if !self.looks_filtered() || self.dead_end(model).is_some() {
+            return false;
+        }
+        let is_listened_to = self.listener.is_some();
+        if !is_listened_to && !model[self.owner].meets_at(self.target.port()) {
+            return false;
+        }
+        let path = Path::of(model, self);
+        path.near.is_proven() || is_listened_to && path.far.is_some_and(|far| far.suspect.is_some())
     }
+}
+
+/// Whether the other end knows it by another address than its own.
+pub fn is_translated(model: &Model, socket: &Socket) -> bool {
+    socket
+        .peer
+        .and_then(|peer| model[peer].remote)
+        .is_some_and(|seen| seen.ip() != socket.local.ip())
 }

@@ -4,7 +4,8 @@ use super::interface_advice::{self, AffectedHosts, working_connection};
 use crate::model::{
     Advert, HostRef, JobRef, Library, Model, Place, Protocol, Socket, is_link_local,
 };
-use crate::rules::dials::{self, Attempt};
+use crate::rules::between::firewall_path::Path;
+use crate::rules::dials::{self, Attempt, is_translated};
 use crate::rules::{Confidence, Finding, Severity, by_job, words};
 use ranksnoop_capture::{Errno, Rank};
 
@@ -20,7 +21,8 @@ rule! {
     ///
     /// **How it is found.** Connections to a published address fail, none with that address works,
     /// and its host is reached by another address. Without a working connection, the address must be
-    /// on an interface that cannot lead to the caller. It is `proven` when the listener was seen.
+    /// on an interface that cannot lead to the caller. It is `proven` when the listener was seen and
+    /// the hosts' firewalls are ruled out.
     ///
     /// **Fix.** Set `NCCL_SOCKET_IFNAME` or `GLOO_SOCKET_IFNAME` to the interface that did work. Give
     /// a container the host's network.
@@ -73,7 +75,7 @@ fn case<'a>(
         attempt.errno == Some(Errno::NO_ADDRESS) && model[here].neighbour_of(ip).is_some();
     let elsewhere_explained = ip.is_loopback()
         || model[attempt.owner].is_told_to_meet_at(attempt.target.port())
-        || attempt.is_filtered_there(model);
+        || attempt.is_filtered(model);
     if elsewhere_explained
         || was_here
         || refused_there
@@ -132,14 +134,6 @@ fn case<'a>(
     })
 }
 
-/// Whether the other end knows it by another address than its own.
-fn is_translated(model: &Model, socket: &Socket) -> bool {
-    socket
-        .peer
-        .and_then(|peer| model[peer].remote)
-        .is_some_and(|seen| seen.ip() != socket.local.ip())
-}
-
 fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     let Case { attempt, advert, library, host_name, working, .. } =
         cases.iter().min_by_key(|case| case.attempt.listener.is_none())?;
@@ -183,6 +177,14 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
 
     let contained =
         working.is_some_and(|socket| socket.local.ip() == ip && is_translated(model, socket));
+    if attempt.listener.is_some()
+        && attempt.looks_filtered()
+        && attempt.dead_end(model).is_none()
+        && !contained
+        && let Some(doubt) = Path::of(model, attempt).sides().find_map(|side| side.doubt(model))
+    {
+        (finding.confidence, finding.to_confirm) = (Confidence::Likely, Some(doubt));
+    }
     finding.cause = match interface
         .and_then(|interface| Some((&interface.name, interface.link.kind.as_ref()?)))
     {

@@ -1,4 +1,4 @@
-//! Whether a firewall rule could match the SYN of one connection.
+//! Whether a rule's text could match a SYN, for captures that have no rule set.
 //!
 //! Protocols, ports, addresses and states that are spelled out are compared. Any other condition,
 //! and any earlier rule that accepts, is taken not to stand in the way.
@@ -10,8 +10,9 @@ use ranksnoop_capture::{Action, FirewallRule, Prefix};
 pub fn may_block(rule: &FirewallRule, hook: &str, from: IpAddr, to: SocketAddr) -> bool {
     let other_family = if to.is_ipv4() { ["ip6 ", "ip6tables"] } else { ["ip ", "iptables"] };
     // A chain of its own, with no hook, may be reached from any.
-    let for_forwarding =
-        ["forward", "docker"].iter().any(|part| rule.chain.to_ascii_lowercase().contains(part));
+    let for_forwarding = ["forward", "_fwd_", "docker"]
+        .iter()
+        .any(|part| rule.chain.to_ascii_lowercase().contains(part));
     let in_path = rule
         .hook
         .as_deref()
@@ -43,6 +44,7 @@ fn holds(words: &[&str], at: usize, from: IpAddr, to: SocketAddr) -> Option<bool
         "-p" | "l4proto" | "protocol" | "nexthdr" => {
             any(&|name| Some(["tcp", "6", "all"].contains(&name)))?
         }
+        "nfproto" => any(&|family| Some((family == "ipv4") == to.is_ipv4()))?,
         "dport" | "--dport" | "--dports" => any(&|range| {
             let (low, high) = range.split_once(['-', ':']).unwrap_or((range, range));
             Some((low.parse().ok()?..=high.parse().ok()?).contains(&to.port()))
@@ -76,6 +78,7 @@ mod tests {
             ("ip saddr @banned drop", true),
             ("-A INPUT -s 10.0.0.0/24 -p tcp -m tcp ! --dport 22 -j DROP", true),
             ("tcp dport { 22, 80 } drop", false),
+            ("meta nfproto ipv6 drop", false),
             ("udp dport 40000 drop", false),
             ("ct state invalid drop", false),
             ("ip saddr != 10.0.0.0/8 drop", false),

@@ -4,7 +4,13 @@ pub mod connection_cut;
 pub mod connection_intercepted;
 pub mod early_message_lost;
 pub mod firewall_blocked;
-pub mod firewall_match;
+mod firewall_fix;
+mod firewall_match;
+pub mod firewall_path;
+mod firewall_syn;
+#[cfg(test)]
+mod firewall_tests;
+mod firewall_walk;
 pub mod mtu_black_hole;
 pub mod proxy_variable;
 pub mod relay;

@@ -1,84 +1,32 @@
-//! The nftables and iptables rules that can divert or stop a packet.
+//! The flat list of the rules that can divert or stop a packet, each as its text.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::collections::HashSet;
 
+use ranksnoop_capture::firewall::Tool;
 use ranksnoop_capture::{Action, FirewallRule};
 
-/// The recorder is root, so the user's PATH plays no part.
-const SYSTEM_FOLDERS: [&str; 4] = ["/usr/sbin", "/sbin", "/usr/bin", "/bin"];
+use super::text::{self, Syntax};
+
 /// A Kubernetes node has tens of thousands.
 const MOST_RULES: usize = 2000;
-const LONGEST_RULE: usize = 300;
 
-/// The rules of the calling thread's namespace, or `None` if no tool could list any.
-pub fn rules() -> Option<Vec<FirewallRule>> {
-    let mut listings = Vec::new();
-    for (family, names) in [("iptables", "ip_tables_names"), ("ip6tables", "ip6_tables_names")] {
-        // Asking the legacy tool where nobody uses it would load its kernel modules.
-        let tables = std::fs::read(format!("/proc/thread-self/net/{names}")).unwrap_or_default();
-        if !tables.is_empty() {
-            let text = run(&format!("{family}-legacy-save"), &[])
-                .or_else(|| run(&format!("{family}-save"), &[]));
-            listings.push(text.map(|text| from_iptables(&format!("{family}-legacy"), &text)));
-        }
-        listings
-            .push(run(&format!("{family}-nft-save"), &[]).map(|text| from_iptables(family, &text)));
-    }
+/// `nftables` is nft's text, and `saved` that of each iptables variant.
+pub fn list(nftables: &str, saved: &[(Tool, String)]) -> Vec<FirewallRule> {
+    let iptables: Vec<_> =
+        saved.iter().flat_map(|(tool, listing)| from_iptables(tool.name(), listing)).collect();
+    let chains: HashSet<_> =
+        iptables.iter().map(|rule| (&*rule.tool, &*rule.table, &*rule.chain)).collect();
     // nft lists the tables of iptables-nft too, in words that their author would not know.
-    let listed_by_iptables = |rule: &FirewallRule| {
-        let tool = if rule.table.starts_with("ip6 ") { "ip6tables" } else { "iptables" };
-        let table = rule.table.strip_prefix("ip ").or(rule.table.strip_prefix("ip6 "));
-        let same = |other: &FirewallRule| {
-            other.tool == tool && Some(&*other.table) == table && other.chain == rule.chain
-        };
-        listings.iter().flatten().flatten().any(same)
-    };
-    let nftables = run("nft", &["--stateless", "--terse", "list", "ruleset"]).map(|text| {
-        from_nftables(&text).into_iter().filter(|rule| !listed_by_iptables(rule)).collect()
+    let mut rules = from_nftables(nftables);
+    rules.retain(|rule| match rule.table.split_once(' ') {
+        Some(("ip", table)) => !chains.contains(&("iptables", table, &rule.chain)),
+        Some(("ip6", table)) => !chains.contains(&("ip6tables", table, &rule.chain)),
+        _ => true,
     });
-    listings.insert(0, nftables);
-    let mut rules: Vec<_> =
-        listings.into_iter().flatten().reduce(|all, more| [all, more].concat())?;
+    rules.extend(iptables);
     rules.sort_by_key(|rule| rule.action == Action::Dnat);
     rules.truncate(MOST_RULES);
-    Some(rules)
-}
-
-pub fn system_program(name: &str) -> Option<std::path::PathBuf> {
-    SYSTEM_FOLDERS.iter().map(|folder| Path::new(folder).join(name)).find(|path| path.exists())
-}
-
-fn run(program: &str, arguments: &[&str]) -> Option<String> {
-    let output = Command::new(system_program(program)?)
-        .args(arguments)
-        .env_clear()
-        .stdin(Stdio::null())
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
-}
-
-/// The words of a rule, less its comment and anything else in quotes that has a space in it.
-fn words(line: &str) -> Vec<&str> {
-    let mut words = Vec::new();
-    let mut rest = line.trim();
-    while !rest.is_empty() {
-        let end = match rest.strip_prefix('"') {
-            Some(quoted) => quoted.find('"').map(|end| end + 2),
-            None => rest.find(' '),
-        };
-        let (word, after) = rest.split_at(end.unwrap_or(rest.len()));
-        if matches!(words.last(), Some(&("comment" | "--comment"))) && word != "--comment" {
-            while matches!(words.last(), Some(&("comment" | "--comment" | "-m"))) {
-                words.pop();
-            }
-        } else {
-            words.push(word);
-        }
-        rest = after.trim_start();
-    }
-    words
+    rules
 }
 
 fn word_after<'a>(words: &[&'a str], markers: &[&str]) -> Option<&'a str> {
@@ -115,15 +63,16 @@ fn rule(
         action,
         to_port: target
             .and_then(|target| target.rsplit(':').next()?.split('-').next()?.parse().ok()),
-        text: words.join(" ").chars().take(LONGEST_RULE).collect(),
+        text: text::joined(words),
     }
 }
 
 fn from_nftables(listing: &str) -> Vec<FirewallRule> {
     let (mut table, mut chain, mut hook) = (String::new(), None, None);
     let mut rules = Vec::new();
-    for line in listing.lines() {
-        let mut words = &words(line)[..];
+    for (line, handle) in listing.lines().map(text::without_handle) {
+        let Some(words) = text::words(line, Syntax::Nftables) else { continue };
+        let mut words = &words[..];
         match words {
             ["table", family, name, ..] => table = format!("{family} {name}"),
             ["chain", name, "{"] => (chain, hook) = (Some(*name), None),
@@ -132,6 +81,8 @@ fn from_nftables(listing: &str) -> Vec<FirewallRule> {
                 hook = word_after(words, &["hook"]).map(str::to_owned);
                 words = &words[words.len().saturating_sub(2)..];
             }
+            // It may be the middle of a comment.
+            _ if handle.is_none() => continue,
             _ => {}
         }
         if let Some((chain, action)) = chain.zip(words.iter().rev().find_map(|word| action(word)))
@@ -150,7 +101,7 @@ fn from_iptables(tool: &str, listing: &str) -> Vec<FirewallRule> {
     let mut rules = Vec::new();
     for line in listing.lines() {
         table = line.strip_prefix('*').unwrap_or(table);
-        let words = words(line);
+        let Some(words) = text::words(line, Syntax::Iptables) else { continue };
         let (chain, target, words) = match words[..] {
             ["-A", chain, ..] => (chain, word_after(&words, &["-j"]), words.clone()),
             [chain, policy, ..] if chain.starts_with(':') => {
@@ -183,8 +134,8 @@ mod tests {
     #[test]
     fn nftables_listing() {
         let listing = "table inet av {\n\tchain out {\n\t\ttype nat hook output priority -101; policy accept;\n\
-            \t\tmeta mark 0x1 accept comment \"do not drop me\"\n\t\tct status dnat accept\n\
-            \t\tmeta l4proto tcp redirect to :15001 comment \"secret\"\n\t}\n\
+            \t\tmeta mark 0x1 accept comment \"do not drop me\" # handle 2\n\t\tct status dnat accept # handle 3\n\
+            \t\tmeta l4proto tcp redirect to :15001 comment \"secret\" # handle 4\n\t}\n\
             \tchain in {\n\t\ttype filter hook input priority filter; policy drop;\n\t}\n}\n";
         assert_eq!(
             brief(from_nftables(listing)),

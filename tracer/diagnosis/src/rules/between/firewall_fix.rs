@@ -1,0 +1,157 @@
+//! The command that opens the job's ports, for the tool that made the rule.
+
+use std::ops::RangeInclusive;
+
+use super::firewall_path::{Path, Side, Suspect};
+use super::firewall_syn::Way;
+use super::firewall_walk::{Position, Walk};
+use crate::model::{Model, Place};
+use crate::rules::dials::Attempt;
+use crate::rules::words::shell_word;
+use ranksnoop_capture::Prefix;
+use ranksnoop_capture::firewall::Tool;
+
+/// The TCP to let through.
+pub struct Opening {
+    pub way: Way,
+    /// The other hosts.
+    pub peers: Prefix,
+    pub ports: Vec<RangeInclusive<u16>>,
+}
+
+pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
+    let far = match attempt.far_place(model) {
+        Place::Host(host) => Some(&model[host]),
+        Place::Address(_) => None,
+    };
+    let near = &model[attempt.socket.host];
+    let range = far.unwrap_or(near).facts.as_ref().and_then(|facts| facts.ephemeral_ports.clone());
+    let ports = range.as_ref().map_or("the whole ephemeral range".into(), |range| {
+        format!("ports {}-{}", range.start(), range.end())
+    });
+    let advice = format!(
+        "allow TCP between all of the job's hosts, in both directions, on {ports} and on the master's port"
+    );
+    let on_host = |side: &Side| {
+        let (Some(Suspect::Evaluated { stop, .. }), Some(walk)) = (&side.suspect, &side.walk)
+        else {
+            return None;
+        };
+        let peer = if walk.syn.way == Way::In { walk.syn.source? } else { attempt.target }.ip();
+        let own = near.interfaces().iter().chain(far.iter().flat_map(|far| far.interfaces()));
+        let subnet = own.flat_map(|interface| &interface.addresses).find(|own| own.contains(peer));
+        let (range, port) = (range.clone()?, attempt.target.port());
+        let fixed = (!range.contains(&port)).then_some(port..=port);
+        let opening = Opening {
+            way: walk.syn.way,
+            peers: subnet.map_or(Prefix::of_one(peer), |subnet| subnet.network()),
+            ports: fixed.into_iter().chain([range]).collect(),
+        };
+        let command = opening.command(stop.at, walk)?;
+        Some(format!(
+            ". On {}, and on each host with the same rules, run {command}",
+            model[side.host].name
+        ))
+    };
+    advice + &path.sides().filter_map(on_host).collect::<String>()
+}
+
+impl Opening {
+    /// In backticks, with what makes it last.
+    pub fn command(&self, at: Position, walk: &Walk) -> Option<String> {
+        let has_chain =
+            |name: &str| at.table.chains.iter().any(|chain| chain.name.starts_with(name));
+        let is_iptables = at.table.tool != Tool::Nftables;
+        let (command, lasting) =
+            if at.table.name == "inet firewalld" || is_iptables && has_chain("INPUT_ZONES") {
+                (
+                    self.firewalld(at, walk)?,
+                    ", and keep it with `sudo firewall-cmd --runtime-to-permanent`",
+                )
+            } else if is_iptables && has_chain("ufw") && follows_ufws_user_rules(at) {
+                (self.ufw(), "")
+            } else {
+                let command = if is_iptables { self.iptables(at) } else { self.nft(at)? };
+                (command, ", and add it to the saved rules")
+            };
+        Some(format!("`sudo {command}`{lasting}"))
+    }
+
+    fn peers(&self) -> String {
+        format!("{}/{}", self.peers.address, self.peers.length)
+    }
+
+    fn ports(&self, through: char) -> Vec<String> {
+        let spell = |range: &RangeInclusive<u16>| match (range.start(), range.end()) {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}{through}{last}"),
+        };
+        self.ports.iter().map(spell).collect()
+    }
+
+    /// `None` where a policy stops it, which a zone's rules cannot overrule.
+    fn firewalld(&self, at: Position, walk: &Walk) -> Option<String> {
+        if !at.base.name.ends_with("INPUT") || at.chain.name.contains("_policy_") {
+            return None;
+        }
+        let mut chains = walk.entered.iter().map(|entered| &entered.chain.name);
+        let zone = chains.find_map(|name| {
+            let zone = name.trim_start_matches("filter_").strip_prefix("IN_")?;
+            (!zone.starts_with("policy_")).then(|| format!(" --zone={}", shell_word(zone)))
+        });
+        let (family, peers) =
+            (if self.peers.address.is_ipv4() { "ipv4" } else { "ipv6" }, self.peers());
+        // A negative priority puts it before the zone's own denials.
+        let rules = self.ports('-').into_iter().map(|port| {
+            format!(" --add-rich-rule='rule priority=-32768 family={family} source address={peers} port port={port} protocol=tcp accept'")
+        });
+        Some(format!("firewall-cmd{}{}", zone.unwrap_or_default(), rules.collect::<String>()))
+    }
+
+    fn ufw(&self) -> String {
+        let (peers, ports) = (self.peers(), self.ports(':').join(","));
+        match self.way {
+            Way::In => format!("ufw prepend allow in proto tcp from {peers} to any port {ports}"),
+            Way::Out => format!("ufw prepend allow out proto tcp to {peers} port {ports}"),
+        }
+    }
+
+    fn iptables(&self, at: Position) -> String {
+        format!(
+            "{} -t {} -I {} {} {} -p tcp -m multiport --dports {} -j ACCEPT",
+            at.table.tool.program(),
+            shell_word(&at.table.name),
+            shell_word(&at.base.name),
+            if self.way == Way::In { "-s" } else { "-d" },
+            self.peers(),
+            self.ports(':').join(",")
+        )
+    }
+
+    /// nft parses its arguments again, so no quoting makes an odd name safe.
+    fn nft(&self, at: Position) -> Option<String> {
+        let (family, table) = at.table.name.split_once(' ')?;
+        let is_plain =
+            |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c));
+        if ![family, table, &at.base.name].into_iter().all(is_plain) {
+            return None;
+        }
+        let rule = format!(
+            "insert rule {family} {table} {} {} {} {} tcp dport {{ {} }} accept",
+            at.base.name,
+            if self.peers.address.is_ipv4() { "ip" } else { "ip6" },
+            if self.way == Way::In { "saddr" } else { "daddr" },
+            self.peers(),
+            self.ports('-').join(", ")
+        );
+        Some(format!("nft {}", shell_word(&rule)))
+    }
+}
+
+/// A rule from before.rules, or another tool's, is beyond the reach of `ufw allow`.
+fn follows_ufws_user_rules(at: Position) -> bool {
+    let name = &at.chain.name;
+    at.rule.is_none()
+        || name.starts_with("ufw")
+            && ["-user-", "-after-", "-reject-", "-skip-"].iter().any(|part| name.contains(part))
+}

@@ -1,0 +1,208 @@
+//! A SYN from 10.1.0.2 to port 40000 of 10.1.0.1, against small rule sets.
+
+use serde_json::json;
+
+use super::firewall_fix::Opening;
+use super::firewall_syn::{Syn, Way};
+use super::firewall_walk::Walk;
+use crate::model::Model;
+use ranksnoop_capture::firewall::Condition::Unknown as MAYBE;
+use ranksnoop_capture::firewall::Target::{
+    Accept, Dnat, Drop, Goto, Jump, Mark, Notrack, Reject, Return,
+};
+use ranksnoop_capture::firewall::*;
+use ranksnoop_capture::{Body, Capture, Prefix, redact};
+
+const YES: Condition = Condition::ALWAYS;
+const NO: Condition = Condition::NEVER;
+
+fn chain(name: &str, rules: &[(Condition, Target)]) -> Chain {
+    let rule = |(when, then): &(Condition, Target)| ChainRule {
+        when: when.clone(),
+        then: *then,
+        text: None,
+    };
+    Chain { name: name.into(), base: None, rules: rules.iter().map(rule).collect() }
+}
+
+fn base(
+    name: &str,
+    hook: Hook,
+    priority: i32,
+    policy: Policy,
+    rules: &[(Condition, Target)],
+) -> Chain {
+    Chain { base: Some(BaseChain { hook, priority, when: YES, policy }), ..chain(name, rules) }
+}
+
+fn input(rules: &[(Condition, Target)]) -> Chain {
+    base("in", Hook::Input, 0, Policy::Drop, rules)
+}
+
+fn prefix(text: &str) -> Prefix {
+    let (address, length) = text.split_once('/').unwrap();
+    Prefix { address: address.parse().unwrap(), length: length.parse().unwrap() }
+}
+
+/// Of a host whose resolvers stand in for the SYN's two ends, so that redaction changes them too.
+fn capture(chains: Vec<Chain>) -> Capture {
+    let interface =
+        |name, address| json!({"name": name, "up": true, "addresses": [prefix(address)]});
+    let header = json!({"ranksnoop_capture": 1, "id": "", "recorder": "", "kernel": "", "boot_id": "",
+        "wall_clock": "2026-01-01T00:00:00Z", "t": 0});
+    let event = json!({"t": 0, "event": "host", "netns": 1, "name": "acme", "resolvers": ["10.1.0.2", "10.1.0.1"],
+        "interfaces": [interface("lo", "127.0.0.1/8"), interface("acme-0", "10.1.0.1/24")],
+        "rule_set": {"tables": [Table { tool: Tool::Nftables, name: "inet fw".into(), chains }]}});
+    let (header, event) =
+        (serde_json::from_value(header).unwrap(), serde_json::from_value(event).unwrap());
+    Capture { header, events: vec![event], cut_off: false, damaged: false }
+}
+
+fn with_walk<T>(capture: &Capture, look: impl FnOnce(Walk) -> T) -> T {
+    let model = Model::of([capture]);
+    let (host, facts) = (&model.hosts[0], model.hosts[0].facts.as_ref().unwrap());
+    let syn = Syn::new(
+        host,
+        Way::In,
+        Some((facts.resolvers[0], 50000).into()),
+        (facts.resolvers[1], 40000).into(),
+    );
+    look(Walk::through(facts.rule_set.as_ref().unwrap(), syn))
+}
+
+/// The chains that stop it, each with `?` unless that is certain.
+fn fate_in(capture: &Capture) -> String {
+    with_walk(capture, |walk| {
+        let stops = walk
+            .stops
+            .iter()
+            .map(|stop| stop.at.chain.name.clone() + if stop.is_certain { "" } else { "?" });
+        match stops.collect::<Vec<_>>().join(" ") {
+            none if none.is_empty() => {
+                if walk.doubt.is_some() { "unknown" } else { "accepted" }.into()
+            }
+            stops => stops,
+        }
+    })
+}
+
+fn fate<const N: usize>(chains: [Chain; N]) -> String {
+    fate_in(&capture(chains.into()))
+}
+
+#[test]
+fn the_first_rule_that_matches_decides_and_then_the_policy() {
+    assert_eq!(fate([input(&[(NO, Drop), (YES, Accept), (YES, Drop)])]), "accepted");
+    assert_eq!(fate([input(&[(NO, Accept)])]), "in");
+    assert_eq!(fate([input(&[(YES, Return), (YES, Accept)])]), "in");
+    assert_eq!(fate([input(&[(MAYBE, Accept)])]), "in?");
+    assert_eq!(fate([input(&[(MAYBE, Reject), (YES, Accept)])]), "in?");
+    assert_eq!(fate([input(&[(MAYBE, Accept), (YES, Accept)])]), "accepted");
+}
+
+#[test]
+fn a_jump_comes_back_and_a_goto_does_not() {
+    let (jump, goto) = (Jump { chain: 1 }, Goto { chain: 1 });
+    let returns = || chain("sub", &[(MAYBE, Return)]);
+    assert_eq!(fate([input(&[(YES, jump), (YES, Accept)]), returns()]), "accepted");
+    assert_eq!(fate([input(&[(YES, goto), (YES, Accept)]), returns()]), "in");
+    assert_eq!(fate([input(&[(MAYBE, jump)]), returns()]), "in");
+    assert_eq!(fate([input(&[(YES, jump)]), chain("sub", &[(YES, Reject)])]), "sub");
+    assert_eq!(fate([input(&[(MAYBE, jump)]), chain("sub", &[(YES, Reject)])]), "sub? in?");
+    assert_eq!(
+        fate([input(&[(YES, jump), (YES, Accept)]), chain("sub", &[(MAYBE, Return), (YES, Drop)])]),
+        "sub?"
+    );
+}
+
+#[test]
+fn base_chains_go_by_hook_and_priority_and_an_accept_ends_only_its_own() {
+    let other = |hook, priority, rules: &[_]| base("other", hook, priority, Policy::Accept, rules);
+    assert_eq!(fate([input(&[]), other(Hook::Input, -1, &[(MAYBE, Accept)])]), "in");
+    assert_eq!(fate([input(&[]), other(Hook::Input, -1, &[(YES, Drop)])]), "other");
+    assert_eq!(fate([input(&[]), other(Hook::Prerouting, 9, &[(YES, Drop)])]), "other");
+    assert_eq!(fate([input(&[(YES, Accept)]), other(Hook::Output, 0, &[(YES, Drop)])]), "accepted");
+}
+
+#[test]
+fn what_changes_the_packet_makes_later_tests_of_it_unknown() {
+    let after = |when, then, test| {
+        fate([
+            base("pre", Hook::Prerouting, -300, Policy::Accept, &[(when, then)]),
+            input(&[(test, Accept)]),
+        ])
+    };
+    let (new, unmarked) =
+        (Condition::State { state: CtState::New }, Condition::Mark { unmarked: true });
+    assert_eq!(after(YES, Dnat, NO), "in?");
+    assert_eq!(after(MAYBE, Dnat, YES), "unknown");
+    assert_eq!(after(YES, Target::Unknown, YES), "unknown");
+    assert_eq!(after(NO, Mark, unmarked.clone()), "accepted");
+    assert_eq!(after(YES, Mark, unmarked), "in?");
+    assert_eq!(after(YES, Notrack, new.clone()), "in");
+    assert_eq!(after(MAYBE, Notrack, new), "in?");
+}
+
+#[test]
+fn loops_and_jumps_to_nowhere_are_unknown() {
+    let again = (YES, Jump { chain: 0 });
+    assert_eq!(fate([input(&[again.clone(), again, (YES, Accept)])]), "unknown");
+    assert_eq!(fate([input(&[(YES, Goto { chain: 7 }), (YES, Accept)])]), "unknown");
+}
+
+#[test]
+fn redaction_hides_addresses_and_names_and_changes_no_match() {
+    let end = End::Source;
+    let within =
+        |text| Condition::Prefix { end, among: vec![prefix("203.0.113.0/24"), prefix(text)] };
+    let between = |first: &str, last: &str| Condition::AddressRange {
+        end,
+        first: first.parse().unwrap(),
+        last: last.parse().unwrap(),
+    };
+    for (condition, expected) in [
+        (within("10.1.0.2/31"), "accepted"),
+        (within("10.1.0.4/30"), "in"),
+        (within("0.0.0.0/1"), "accepted"),
+        (within("128.0.0.0/1"), "in"),
+        (between("9.7.7.7", "10.1.0.2"), "accepted"),
+        (between("10.1.0.3", "203.0.113.9"), "in"),
+        (between("0.0.0.0", "10.1.0.1"), "in"),
+        (Condition::Interface { end, among: vec!["acme-0".into()] }, "accepted"),
+        (Condition::Local { end }, "in"),
+    ] {
+        let mut allowed = chain("payroll", &[(condition.clone(), Accept)]);
+        allowed.rules[0].text = Some("ip saddr @payroll accept".into());
+        let mut captures = vec![capture(vec![input(&[(YES, Jump { chain: 1 })]), allowed])];
+        assert_eq!(fate_in(&captures[0]), expected, "{condition:?}");
+        redact::redact(&mut captures);
+        assert_eq!(fate_in(&captures[0]), expected, "{condition:?}, redacted");
+        let Body::Host(facts) = &captures[0].events[0].body else { panic!() };
+        let text = format!("{:?}", facts.rule_set);
+        assert!(
+            !["acme", "payroll", "10.1.0.", "203.0.113.", "9.7.7"]
+                .iter()
+                .any(|secret| text.contains(secret)),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_hostile_name_is_quoted_or_gets_no_command() {
+    let command = |tool, table: &str, base_name, zone| {
+        let base = base(base_name, Hook::Input, 0, Policy::Drop, &[(YES, Jump { chain: 1 })]);
+        let mut capture = capture(vec![base, chain(zone, &[])]);
+        let Body::Host(facts) = &mut capture.events[0].body else { panic!() };
+        let only = &mut facts.rule_set.as_mut().unwrap().tables[0];
+        (only.tool, only.name) = (tool, table.into());
+        let opening = Opening { way: Way::In, peers: prefix("10.1.0.0/24"), ports: vec![1..=9] };
+        with_walk(&capture, |walk| opening.command(walk.stops[0].at, &walk))
+    };
+    assert_eq!(command(Tool::Nftables, "inet fw", "in; flush ruleset", ""), None);
+    let iptables = command(Tool::IptablesLegacy, "filter", "$(id)", "").unwrap();
+    assert!(iptables.starts_with("`sudo iptables-legacy -t filter -I '$(id)' -s 10.1.0.0/24 "));
+    let firewalld =
+        command(Tool::Nftables, "inet firewalld", "filter_INPUT", "filter_IN_a;b").unwrap();
+    assert!(firewalld.starts_with("`sudo firewall-cmd --zone='a;b' "));
+}

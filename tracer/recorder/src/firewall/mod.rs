@@ -1,0 +1,109 @@
+//! A namespace's firewall, from the system's `nft` and `iptables-save` programs.
+
+mod conditions;
+mod draft;
+mod flat;
+mod iptables;
+mod nft_matches;
+mod nftables;
+mod prune;
+mod text;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use ranksnoop_capture::firewall::{RuleSet, Tool};
+use ranksnoop_capture::{FirewallRule, Interface};
+
+/// The recorder is root, so the user's PATH plays no part.
+const SYSTEM_FOLDERS: [&str; 4] = ["/usr/sbin", "/sbin", "/usr/bin", "/bin"];
+
+/// What the tools printed.
+#[derive(Default)]
+struct Listings {
+    nft_json: Option<String>,
+    /// For quoting, which JSON is no good for.
+    nft_text: Option<String>,
+    saved: Vec<(Tool, String)>,
+    /// Legacy tables are in use, and could not be listed.
+    lacks_legacy: bool,
+}
+
+/// The rules of the calling thread's namespace, or `None` if no tool could list any.
+pub fn read(interfaces: &[Interface]) -> Option<(Vec<FirewallRule>, RuleSet)> {
+    let listings = Listings::read();
+    if listings.nft_text.is_none() && listings.saved.is_empty() {
+        return None;
+    }
+    let flat = flat::list(listings.nft_text.as_deref().unwrap_or_default(), &listings.saved);
+    Some((flat, listings.rule_set(interfaces)))
+}
+
+impl Listings {
+    fn read() -> Self {
+        let save = |program: &str| run(&format!("{program}-save"), &[]);
+        let mut listings = Self::default();
+        for (legacy, tool, names) in [
+            (Tool::IptablesLegacy, Tool::Iptables, "ip_tables_names"),
+            (Tool::Ip6tablesLegacy, Tool::Ip6tables, "ip6_tables_names"),
+        ] {
+            // Asking the legacy tool where nobody uses it would load its kernel modules.
+            if std::fs::read(format!("/proc/thread-self/net/{names}")).is_ok_and(|n| !n.is_empty())
+            {
+                match save(legacy.program()).or_else(|| save(tool.name())) {
+                    Some(text) => listings.saved.push((legacy, text)),
+                    None => listings.lacks_legacy = true,
+                }
+            }
+            listings.saved.extend(save(tool.program()).map(|text| (tool, text)));
+        }
+        listings.nft_text = run("nft", &["--stateless", "--terse", "--handle", "list", "ruleset"]);
+        listings.nft_json = run("nft", &["--stateless", "--json", "list", "ruleset"]);
+        listings
+    }
+
+    fn rule_set(&self, interfaces: &[Interface]) -> RuleSet {
+        let both = self.nft_json.as_ref().zip(self.nft_text.as_ref());
+        let from_nft = both.and_then(|(json, text)| nftables::lower(json, text, interfaces));
+        let partial = from_nft.is_none() || self.lacks_legacy;
+        let mut from_nft = from_nft.unwrap_or_default();
+        let mut tables = Vec::new();
+        for (tool, listing) in &self.saved {
+            for table in iptables::lower(*tool, listing, interfaces) {
+                // Both tools list a table of iptables-nft's, and each garbles the other's rules.
+                let family = match tool {
+                    Tool::Iptables => Some("ip"),
+                    Tool::Ip6tables => Some("ip6"),
+                    _ => None,
+                };
+                let twin = family.map(|family| format!("{family} {}", table.name));
+                let twin = twin.as_deref().unwrap_or_default();
+                if !from_nft.get(twin).is_some_and(|twin| twin.is_native) {
+                    from_nft.remove(twin);
+                    tables.push(table);
+                }
+            }
+        }
+        tables.extend(from_nft.into_values().map(|lowered| lowered.draft.table));
+        let mut rule_set = prune::to_rule_set(tables);
+        rule_set.partial |= partial;
+        rule_set
+    }
+}
+
+pub fn system_program(name: &str) -> Option<PathBuf> {
+    SYSTEM_FOLDERS.iter().map(|folder| Path::new(folder).join(name)).find(|path| path.exists())
+}
+
+fn run(program: &str, arguments: &[&str]) -> Option<String> {
+    let output = Command::new(system_program(program)?)
+        .args(arguments)
+        .env_clear()
+        .stdin(Stdio::null())
+        .output()
+        .ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+}
+
+#[cfg(test)]
+mod tests;
