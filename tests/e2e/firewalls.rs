@@ -178,6 +178,21 @@ fn the_one_rule_among_dockers_and_kube_proxys_is_quoted_and_the_iptables_command
 }
 
 #[test]
+fn the_masters_port_is_shut_and_the_master_starts_last() {
+    let lab = Lab::new(2);
+    lab.sh(0, "iptables -A INPUT -i lo -j ACCEPT; iptables -P INPUT DROP");
+    let worker = lab.run(1, Program::train(1, 2, &[]));
+    lab.wait_for_socket(1, "SYN-SENT.*:29500");
+    let master = lab.run(0, Program::train(0, 2, &[]));
+    lab.wait_for_finding("error[firewall-blocked]");
+    stop_all(&mut [worker, master]);
+    lab.report()
+        .names(CODE, &["node0"])
+        .is("proven")
+        .says(&["`-P INPUT DROP`", "--dports 29500,32768:60999"]);
+}
+
+#[test]
 fn a_rule_that_cannot_be_evaluated_makes_it_likely() {
     let lab = Lab::new(2);
     load(

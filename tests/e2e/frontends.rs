@@ -79,7 +79,7 @@ fn each_kind_of_match_is_decided_as_the_kernel_decides_it() {
         "ip saddr != { 10.0.0.0/8, 192.168.77.2-192.168.77.9 }",
         "ip6 saddr != fd00::9",
         "ip saddr . meta l4proto . th dport { 192.168.77.2 . tcp . 40000, 10.0.0.1 . udp . 53 }",
-        "udp dport != 53",
+        "udp dport != 53 drop; tcp dport < 1024",
         "tcp sport > 1023 tcp flags & (syn | ack) == syn",
         "iifname \"eth*\" fib daddr type local meta pkttype host",
         "fib saddr . iif oif missing",

@@ -63,8 +63,12 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
         let (host, ip) = (one.socket.host, one.target.ip());
         let serves = |listener: &&Socket| {
             let own = listener.local.ip();
+            // The SYN is sent again while there is no answer, so a listener may come after the first.
+            let came_meanwhile = one.errno.is_none()
+                && listener.opened > one.dialled
+                && listener.opened < one.dialled + one.waited;
             listener.host != host
-                && listener.listens_at(one.dialled)
+                && (listener.listens_at(one.dialled) || came_meanwhile)
                 && (own == ip
                     || listener.covers(own, ip)
                         && model[listener.host].interface_with(ip).is_some())
