@@ -193,6 +193,26 @@ fn the_masters_port_is_shut_and_the_master_starts_last() {
 }
 
 #[test]
+fn a_rule_that_rejects_is_no_proof_when_the_dialler_heard_nothing() {
+    let lab = Lab::new(2);
+    filter(&lab[0], "ip", "input", "reject");
+    filter(&lab.network.switch, "bridge", "forward", "drop");
+    stuck(&lab, CODE).is("likely").says(&["check that the SYN gets that far"]);
+}
+
+#[test]
+fn a_source_that_is_translated_on_the_way_out_is_unknown() {
+    let lab = Lab::new(2);
+    lab.sh(
+        1,
+        "ip address add 192.168.77.99/24 dev eth0
+        iptables -t nat -A POSTROUTING -p tcp --dport 40000 -j SNAT --to-source 192.168.77.99",
+    );
+    lab.sh(0, "iptables -A INPUT -s 192.168.77.2 -j ACCEPT; iptables -A INPUT -p tcp --dport 40000 -j REJECT");
+    rejected(&lab, MASTER).names(CODE, &["node0"]).is("likely").says(&["--dport 40000 -j REJECT"]);
+}
+
+#[test]
 fn a_rule_that_cannot_be_evaluated_makes_it_likely() {
     let lab = Lab::new(2);
     load(

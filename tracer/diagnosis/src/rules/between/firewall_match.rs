@@ -1,4 +1,4 @@
-//! Whether a rule's text could match a SYN, for captures that have no rule set.
+//! Whether a rule's text could match a SYN, where a capture has only the text.
 //!
 //! Protocols, ports, addresses and states that are spelled out are compared. Any other condition,
 //! and any earlier rule that accepts, is taken not to stand in the way.

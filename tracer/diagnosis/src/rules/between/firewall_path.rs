@@ -66,27 +66,30 @@ impl<'a> Path<'a> {
 
 impl<'a> Side<'a> {
     fn of(attempt: &Attempt, host: HostRef, syn: Syn<'a>) -> Self {
-        let Some(rule_set) = syn.host.facts.as_ref().and_then(|facts| facts.rule_set.as_ref())
-        else {
-            let hook = if syn.way == Way::Out { "output" } else { "input" };
-            let from = attempt.socket.local.ip();
-            let rules = syn.host.firewall();
-            // A chain's policy applies only after all of its rules.
-            let first = rules
-                .filter(|rule| firewall_match::may_block(rule, hook, from, attempt.target))
-                .min_by_key(|rule| {
-                    (
-                        rule.hook.is_none(),
-                        rule.text.starts_with("policy") || rule.text.starts_with("-P"),
-                    )
-                });
-            return Self { host, suspect: first.map(Suspect::Text), walk: None };
+        let rule_set = syn.host.facts.as_ref().and_then(|facts| facts.rule_set.as_ref());
+        let hook = if syn.way == Way::Out { "output" } else { "input" };
+        // An nft that was built without JSON gives only text, as earlier releases recorded.
+        let is_unevaluated = |rule: &&FirewallRule| {
+            rule_set.is_none_or(|rules| rules.partial && rule.tool == Tool::Nftables.name())
         };
-        let walk = Walk::through(rule_set, syn);
+        let (from, to) = (attempt.socket.local.ip(), attempt.target);
+        // A chain's policy applies only after all of its rules.
+        let by_text = (syn.host.firewall().filter(is_unevaluated))
+            .filter(|rule| firewall_match::may_block(rule, hook, from, to))
+            .min_by_key(|rule| {
+                (
+                    rule.hook.is_none(),
+                    rule.text.starts_with("policy") || rule.text.starts_with("-P"),
+                )
+            });
+        let walk = rule_set.map(|rule_set| Walk::through(rule_set, syn));
         let fits = |stop: &Stop| stop.rejects() == attempt.errno.is_some();
-        let likeliest = walk.stops.iter().min_by_key(|stop| (!fits(stop), !stop.matches));
-        let suspect = likeliest.map(|stop| Suspect::Evaluated { stop: *stop, fits: fits(stop) });
-        Self { host, suspect, walk: Some(walk) }
+        let stops = walk.iter().flat_map(|walk| &walk.stops);
+        let suspect = match stops.min_by_key(|stop| (!fits(stop), !stop.matches)) {
+            Some(stop) => Some(Suspect::Evaluated { stop: *stop, fits: fits(stop) }),
+            None => by_text.map(Suspect::Text),
+        };
+        Self { host, suspect, walk }
     }
 
     pub fn is_proven(&self) -> bool {
@@ -101,7 +104,7 @@ impl<'a> Side<'a> {
         });
         Some(match (&self.suspect, self.walk.as_ref().and_then(|walk| walk.doubt)) {
             _ if self.is_proven() => return None,
-            (Some(Suspect::Text(_)), _) => {
+            (Some(Suspect::Text(_)), _) if is_listed => {
                 format!(
                     "record {name} again: its capture lacks the rules that come before this one"
                 )
@@ -114,13 +117,13 @@ impl<'a> Side<'a> {
                 )
             }
             (_, Some(at)) => format!("on {name}, check what could not be evaluated: {}", quote(at)),
-            (Some(_), None) => {
+            (Some(_), None) if is_listed => {
                 format!("check that the SYN reaches {name} with its addresses unchanged")
             }
             (None, None) if is_listed => return None,
-            (None, None) => {
+            (_, None) => {
                 format!(
-                    "check the firewall of {name}, whose rules take root and nft to list in full"
+                    "check the firewall of {name}, whose rules take root and `nft -j` to list in full"
                 )
             }
         })
