@@ -1,7 +1,7 @@
 //! The test command.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -40,7 +40,8 @@ const PACKAGES: &[&str] = &[
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
 /// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
-const SLOW: &[&str] = &["bonds", "limits", "matrix", "paths", "rehearsal", "slurm", "speed"];
+const SLOW: &[&str] =
+    &["bonds", "frontends", "limits", "matrix", "paths", "rehearsal", "slurm", "speed"];
 /// The rehearsal needs a download of 5 GB, so without `--full` an argument must name it.
 pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
 
@@ -59,6 +60,10 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
         sh.set_var("RANKSNOOP_TEST_TORCH_CUDA", install::torch_for_cuda(sh)?);
+    }
+
+    if full || !arguments.is_empty() {
+        sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
     }
 
     eprintln!(
@@ -84,6 +89,20 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .chain((!rehearse).then(|| NO_REHEARSAL.into()));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
         .run()?)
+}
+
+/// ufw and firewalld, only unpacked, since installing them would enable their services.
+fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
+    install::debian(sh, &["dbus-daemon", "dbus-system-bus-common", "python3-dbus", "python3-gi"])?;
+    install::once(sh, "firewall-frontends", |dir| {
+        let debs = sh.create_temp_dir()?;
+        let _inside = sh.push_dir(debs.path());
+        cmd!(sh, "apt-get download -qq firewalld python3-firewall python3-nftables ufw").run()?;
+        for deb in sh.read_dir(".")? {
+            cmd!(sh, "dpkg -x {deb} {dir}").run()?;
+        }
+        Ok(())
+    })
 }
 
 /// As [`test`], and then prints how the scenarios were diagnosed.

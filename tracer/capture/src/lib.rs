@@ -5,6 +5,7 @@
 
 mod digest;
 mod files;
+pub mod firewall;
 mod host;
 mod lookup;
 mod message;

@@ -63,7 +63,8 @@ fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
         ),
     };
     if finding.confidence == Confidence::Likely && processes.len() < finding.ranks.len() {
-        finding.to_confirm = Some("add the captures of the other hosts, where a rank may itself be waiting".into());
+        finding.to_confirm =
+            Some("add the captures of the other hosts, where a rank may itself be waiting".into());
     }
     cite_wait(model, wait, &mut finding);
     for rank in processes.iter().take(MOST_CITED) {
