@@ -20,6 +20,8 @@ pub const LATE: Duration = seconds(8);
 pub const RECOVERY: Duration = seconds(3);
 /// By then a SYN has been sent at least three times, and a relay has passed on what it was given.
 pub const UNANSWERED: Duration = seconds(5);
+/// A host that has gone down gives EHOSTUNREACH too, but only after three seconds of ARP.
+pub const PROMPT: Duration = seconds(2);
 /// A store's host that still reads its count this long after the last arrival lacks a client.
 pub const POLLING: Duration = seconds(2);
 
