@@ -55,7 +55,7 @@ fn capture(chains: Vec<Chain>) -> Capture {
         "rule_set": {"tables": [Table { tool: Tool::Nftables, name: "inet fw".into(), chains }]}});
     let (header, event) =
         (serde_json::from_value(header).unwrap(), serde_json::from_value(event).unwrap());
-    Capture { header, events: vec![event], cut_off: false, damaged: false }
+    Capture { header, events: vec![event], cut_off: false, damaged: false, retired: None }
 }
 
 fn with_walk<T>(capture: &Capture, look: impl FnOnce(Walk) -> T) -> T {
