@@ -23,6 +23,7 @@ mod limits;
 mod loopback;
 mod loss;
 mod members;
+mod mid_run;
 mod names;
 mod nccl_backend;
 mod paths;

@@ -73,8 +73,12 @@ impl Journal {
         match &event.body {
             Body::Tick => self.last_tick = event.t,
             Body::End => self.has_ended = true,
-            // Traffic that flows begins no wait and ends none.
-            Body::Traffic(_) | Body::Socket { change: Change::Sample { stall: None, .. }, .. } => {}
+            // What flows begins no wait. A rank that stops gives a stack.
+            Body::Ledger(_)
+            | Body::Activity(_)
+            | Body::Rdma { .. }
+            | Body::Traffic(_)
+            | Body::Socket { change: Change::Sample { stall: None, .. }, .. } => {}
             _ => self.last_change = Instant::now(),
         }
         self.digest.add(event);

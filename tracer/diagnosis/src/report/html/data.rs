@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::report::collectives::{CallsRow, StackRow};
 use crate::report::section::Section;
 use crate::report::startup::Startup;
 use crate::report::{AbsentRow, RankRow, Report, Verdict};
@@ -20,6 +21,8 @@ pub struct Page<'a> {
     ranks: &'a [RankRow],
     absent_ranks: &'a [AbsentRow],
     startups: Vec<Phases<'a>>,
+    collectives: &'a [CallsRow],
+    stacks: Vec<Stack<'a>>,
     links: Vec<Link<'a>>,
     several_jobs: bool,
     several_runs: bool,
@@ -30,6 +33,14 @@ struct TimedFinding<'a> {
     #[serde(flatten)]
     finding: &'a Finding,
     at: f64,
+}
+
+#[derive(Serialize)]
+struct Stack<'a> {
+    ranks: String,
+    hosts: String,
+    place: &'a str,
+    frames: &'a [String],
 }
 
 #[derive(Serialize)]
@@ -102,11 +113,18 @@ impl<'a> Page<'a> {
             ranks: &report.ranks,
             absent_ranks: &report.absent_ranks,
             startups: report.startups.iter().map(phases).collect(),
+            collectives: &report.collectives,
+            stacks: report.stacks.iter().map(stack).collect(),
             links: links(report),
             several_jobs: report.has_several_jobs(),
             several_runs: !report.runs.is_empty(),
         }
     }
+}
+
+fn stack(row: &StackRow) -> Stack<'_> {
+    let (ranks, hosts) = (words::ranks(row.ranks.clone()), words::list(row.hosts.clone()));
+    Stack { ranks, hosts, place: &row.place, frames: &row.frames }
 }
 
 fn phases(startup: &Startup) -> Phases<'_> {

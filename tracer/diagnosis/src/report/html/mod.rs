@@ -19,6 +19,7 @@ const SCRIPT: &str = concat!(
     include_str!("sections.js"),
     include_str!("phases.js"),
     include_str!("timeline.js"),
+    include_str!("collectives.js"),
     include_str!("map.js"),
     include_str!("connections.js"),
     include_str!("page.js"),

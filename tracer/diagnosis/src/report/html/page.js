@@ -43,6 +43,7 @@ byId("setup").append(sectionPanel(report.setup));
 const contents = {
   findings: report.findings,
   timeline: report.ranks,
+  collectives: [...report.collectives, ...report.stacks],
   map: report.links,
   connections: report.links,
 };
@@ -54,6 +55,7 @@ const connections = connectionsView(report);
 const views = [
   findingsView(report, (finding) => choose(finding === chosen ? null : finding)),
   timelineView(report),
+  collectivesView(report),
   report.links.length && mapView(report, connections.showPair),
   connections.highlight,
 ].filter(Boolean);
