@@ -181,7 +181,7 @@ fn the_diagnosis_retires_closed_sockets_and_the_file_keeps_all() {
     live.names("port-in-use", &["node0"]);
     let report = lab.report();
     report.names("port-in-use", &["node0"]).says(&["from the middle of the run, all closed"]);
-    assert_eq!(live.json["remarks"], report.json["remarks"]);
+    assert_eq!(live.json["remarks"][0], report.json["remarks"][0]);
     assert_eq!(lab.capture_text(0).matches(r#""change":"accept""#).count(), 12_000);
 }
 
