@@ -43,7 +43,8 @@ const PACKAGES: &[&str] = &[
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
 /// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
-const SLOW: &[&str] = &["bonds", "limits", "paths", "rehearsal", "slurm", "speed"];
+const SLOW: &[&str] =
+    &["bonds", "frontends", "limits", "matrix", "paths", "rehearsal", "slurm", "speed"];
 /// The rehearsal needs a download of 5 GB, so without `--full` an argument must name it.
 pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
 
@@ -63,6 +64,10 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
         sh.set_var("RANKSNOOP_TEST_TORCH_CUDA", install::torch_for_cuda(sh)?);
+    }
+
+    if full || !arguments.is_empty() {
+        sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
     }
 
     eprintln!(
@@ -100,6 +105,20 @@ fn pythons(sh: &Shell, full: bool) -> Result<Vec<PathBuf>> {
         }
     }
     Ok(pythons)
+}
+
+/// ufw and firewalld, only unpacked, since installing them would enable their services.
+fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
+    install::debian(sh, &["dbus-daemon", "dbus-system-bus-common", "python3-dbus", "python3-gi"])?;
+    install::once(sh, "firewall-frontends", |dir| {
+        let debs = sh.create_temp_dir()?;
+        let _inside = sh.push_dir(debs.path());
+        cmd!(sh, "apt-get download -qq firewalld python3-firewall python3-nftables ufw").run()?;
+        for deb in sh.read_dir(".")? {
+            cmd!(sh, "dpkg -x {deb} {dir}").run()?;
+        }
+        Ok(())
+    })
 }
 
 /// As [`test`], and then prints how the scenarios were diagnosed.

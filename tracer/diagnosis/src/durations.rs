@@ -20,6 +20,8 @@ pub const LATE: Duration = seconds(8);
 pub const RECOVERY: Duration = seconds(3);
 /// By then a SYN has been sent at least three times, and a relay has passed on what it was given.
 pub const UNANSWERED: Duration = seconds(5);
+/// A host that has gone down gives EHOSTUNREACH too, but only after three seconds of ARP.
+pub const PROMPT: Duration = seconds(2);
 /// A store's host that still reads its count this long after the last arrival lacks a client.
 pub const POLLING: Duration = seconds(2);
 
@@ -55,6 +57,13 @@ pub const IDLE: Duration = seconds(30);
 pub const LONGEST_RELAY_DELAY: Duration = seconds(60);
 /// The kernel keeps a closed connection's port for this long.
 pub const TIME_WAIT: Duration = seconds(60);
+
+// Collectives.
+
+/// A ledger that moves is sampled more often than this.
+pub const BETWEEN_LEDGERS: Duration = seconds(7);
+/// A rank that enters a collective this long after all others has kept them waiting.
+pub const LAGGING: Duration = milliseconds(10);
 
 // DNS.
 

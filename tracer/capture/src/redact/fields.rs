@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 
 use super::addresses::Block;
 use super::job_names::is_public_module;
+use crate::firewall::*;
 use crate::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,7 +112,7 @@ structs! {
     Event { t, body }
 
     HostFacts {
-        netns, name: Hosts, interfaces, routes, hosts_lines, ephemeral_ports, firewall,
+        netns, name: Hosts, interfaces, routes, hosts_lines, ephemeral_ports, firewall, rule_set,
         socket_programs, backlog_limit, resolvers, rdma_ports: Vocabulary
     }
     Interface { name: Label, up, addresses, link }
@@ -124,6 +125,9 @@ structs! {
     FirewallRule {
         tool: Vocabulary, table: Label, chain: Label, hook: Vocabulary, action, to_port, text: Text
     }
+    RuleSet { tables, partial }
+    Table { tool, name: Label, chains = quoted_chains }
+    BaseChain { hook, priority, when, policy }
     SocketProgram { kind: Vocabulary, name: Label, count }
 
 
@@ -227,6 +231,22 @@ enums! {
         Store { prefix: AddressKey }
         Unseen
     }
+    Condition {
+        All { of }
+        Any { of }
+        Not { of }
+        Ipv4
+        Prefix { end, among }
+        AddressRange { end, first, last }
+        Port { end, among }
+        Interface { end, among: Label }
+        Local { end }
+        ReversePath
+        State { state }
+        Dnat
+        Mark { unmarked }
+        Unknown
+    }
     Status {
         Code(code)
         Signal(signal)
@@ -237,7 +257,8 @@ kept! {
     bool, u8, u16, u32, u64, [u32; 2], RangeInclusive<u16>, jiff::Timestamp,
     Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
     Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
-    TcpState, i32, Activity, Call, Closing, CommunicatorId, Exchange, Library, ThreadState
+    TcpState, i32, Activity, Call, Closing, CommunicatorId, Exchange, Library, ThreadState,
+    CtState, End, Hook, Policy, Tool
 }
 
 impl Fields for ProcessFacts {
@@ -309,6 +330,22 @@ fn file_settings(settings: &mut BTreeMap<String, FileSetting>, visitor: Visitor)
     for (name, FileSetting { value, file }) in settings {
         value.visit(kind_of_setting(name), visitor);
         file.visit(Kind::File, visitor);
+    }
+}
+
+/// Only what a finding quotes as the cause keeps its words: a rule that stops packets, and its chain.
+fn quoted_chains(chains: &mut [Chain], visitor: Visitor) {
+    for (position, Chain { name, base, rules }) in chains.iter_mut().enumerate() {
+        if base.is_none() && !rules.iter().any(|rule| rule.then.stops()) {
+            *name = format!("chain{position}");
+        }
+        name.visit(Kind::Label, visitor);
+        base.visit(visitor);
+        for ChainRule { when, then, text } in rules {
+            when.visit(visitor);
+            text.take_if(|_| !then.stops());
+            text.visit(Kind::Text, visitor);
+        }
     }
 }
 

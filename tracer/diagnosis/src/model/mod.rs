@@ -5,6 +5,7 @@
 mod adverts;
 mod build;
 mod clock;
+mod communicators;
 mod endings;
 mod groups;
 mod host;
@@ -21,28 +22,31 @@ pub mod runs;
 mod sets;
 mod snapshots;
 mod socket;
+mod stacks;
 mod traffic;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
-pub use self::adverts::{Advert, Library};
+pub use self::adverts::Advert;
 pub use self::clock::Moment;
+pub use self::communicators::{Call, Communicator, Exchange, Handle, Tally};
 pub use self::endings::{Ending, Request};
 pub use self::groups::Group;
-pub use self::host::{Gap, Host, Place, PortUse, is_link_local};
+pub use self::host::{Gap, GpuError, Host, Place, PortUse, is_link_local};
 pub use self::jobs::{Job, Launch};
 pub use self::lookups::DnsWait;
-pub use self::process::{Process, Shortage};
+pub use self::process::{Activity, Process, Shortage};
 pub use self::progress::{Burst, Progress};
 pub use self::ranks::{Joining, Member, Stage};
 pub use self::relay_paths::{RelayPath, diverted};
 pub use self::roll::Uncaptured;
 pub use self::socket::{Refusal, Socket};
+pub use self::stacks::{Posture, Reading};
 pub use self::traffic::{Flow, Limit};
-pub use ranksnoop_capture::Protocol;
 use ranksnoop_capture::{Capture, LossStage};
+pub use ranksnoop_capture::{Library, Protocol};
 
 use crate::adapters;
 use crate::waits::{self, Wait};
@@ -79,6 +83,7 @@ tables! {
     jobs: Job by JobRef, job_refs;
     processes: Process by ProcessRef, process_refs;
     sockets: Socket by SocketRef, socket_refs;
+    handles: Handle by HandleRef, handle_refs;
 }
 
 #[derive(Default)]
@@ -93,6 +98,9 @@ pub struct Model {
     pub adverts: Vec<Advert>,
     /// Those that have not finished forming.
     pub groups: Vec<Group>,
+    pub handles: Vec<Handle>,
+    /// Those of each job's present attempt.
+    pub communicators: Vec<Communicator>,
     /// Those that have not ended well.
     pub waits: Vec<Wait>,
     pub flows: Vec<Flow>,
@@ -129,6 +137,7 @@ impl Model {
         endings::note_successes(&mut model);
         groups::find_open(&mut model);
         ranks::note_start_ups(&mut model);
+        communicators::match_up(&mut model);
         model.waits = waits::find(&model);
         model
     }
@@ -175,12 +184,14 @@ impl Model {
         self.by_target.get(&address).into_iter().flatten().map(|key| &self[*key])
     }
 
-    /// Each address that a job has connected to, with the host that it did so from.
+    /// Each address that a job's present attempt has connected to, with the host that it did so from.
     pub fn reached(&self) -> HashSet<(HostRef, SocketAddr)> {
+        let is_present =
+            |owner: ProcessRef| self[owner].launch.is_some() && !self.is_superseded(owner);
         let working = self
             .sockets
             .iter()
-            .filter(|socket| socket.is_connection() && self.job_of_socket(socket).is_some());
+            .filter(|one| one.is_connection() && one.owner.is_some_and(is_present));
         working.filter_map(|socket| Some((socket.host, socket.target()?))).collect()
     }
 

@@ -84,7 +84,7 @@ fn snapshot(model: &Model, key: ProcessRef) -> Option<Snapshot> {
     let takes_part = !sockets.is_empty() || process.nccl().is_some() || process.has_torch();
     (takes_part
         && !process.threads.is_empty()
-        && process.started < model[process.launch?].started - std::time::Duration::from_secs(1)
+        && process.started < model[process.launch?].started - crate::durations::AT_ONCE
         || process.undecoded && !sockets.is_empty())
     .then(|| Snapshot {
         job: model[job].name.clone(),

@@ -1,7 +1,8 @@
 //! One file per finding code. A rule is a pure function of the model.
 //!
 //! To add one: write its file, with its manual page as the doc comment in `rule!`, and list it in
-//! [`CAUSES`] or [`SYMPTOMS`]. Give it a case that fires and a healthy look-alike that does not.
+//! [`CAUSES`] or [`SYMPTOMS`]. Give it a case and a look-alike in `cases`, and one that is planted
+//! for real in tests/e2e.
 
 /// Declares the file's rule. The doc comment is what `ranksnoop explain` prints.
 macro_rules! rule {
@@ -13,7 +14,9 @@ macro_rules! rule {
 
 pub mod addresses;
 pub mod between;
+pub mod calls;
 mod code;
+mod collectives;
 pub mod dials;
 mod finding;
 mod limits;
@@ -57,6 +60,8 @@ const CAUSES: &[Rule] = &[
     limits::descriptor_limit::RULE,
     limits::ports_exhausted::RULE,
     members::version_skew::RULE,
+    collectives::collective_mismatch::RULE,
+    collectives::straggler::RULE,
     speed::network_bound::RULE,
     speed::rdma_fallback::RULE,
     speed::bond_imbalance::RULE,
@@ -85,6 +90,9 @@ const SYMPTOMS: &[(Rule, Behind)] = &[
         Behind::Only(&[Code::PortInUse, Code::PortShared, Code::VersionSkew, Code::WrongServer]),
     ),
     (members::rank_missing::RULE, Behind::Any),
+    (collectives::rank_left::RULE, Behind::Any),
+    (collectives::deadlock::RULE, Behind::Any),
+    (collectives::rank_stalled::RULE, Behind::Any),
     (members::peer_died::RULE, Behind::Any),
 ];
 
@@ -183,5 +191,7 @@ fn casualties(model: &Model, job: JobRef, cause: &Finding) -> Vec<String> {
     by_fate.into_iter().map(|(fate, ranks)| format!("{} {fate}", words::ranks(ranks))).collect()
 }
 
+#[cfg(test)]
+mod cases;
 #[cfg(test)]
 mod tests;
