@@ -337,7 +337,7 @@ def stuck(lock): lock.acquire(); print(flush=True); lock.acquire()
 stuck(_thread.allocate_lock())' >ready
         }
         rank 0 & warm=$!; read line <ready
-        rank 1 & read line <ready; echo $! >/sys/fs/cgroup/cold/cgroup.procs
+        rank 1 & cold=$!; read line <ready; echo $cold >/sys/fs/cgroup/cold/cgroup.procs
         echo 1 >/sys/fs/cgroup/cold/cgroup.freeze
         echo 'NVRM: Xid (PCI:0000:3b:00): 13, before' >/dev/kmsg
         ranksnoop attach --all --dir captures >/dev/null 2>&1 & attached=$!
@@ -345,7 +345,7 @@ stuck(_thread.allocate_lock())' >ready
         seen event.:.stack 4
         echo hunter2 >/dev/kmsg
         for again in 1 2; do echo \"NVRM: Xid (PCI:0000:3b:00): 79, pid=$warm, name=hunter2\" >/dev/kmsg; done
-        seen event.:.xid 1; kill $attached; wait $attached; zstd -dc captures/*";
+        seen event.:.xid 1; kill $attached; wait $attached; kill -9 $warm $cold; zstd -dc captures/*";
     for kernel in provided("RANKSNOOP_TEST_KERNELS") {
         let guest = Guest::new(&kernel, "tcp_diag", &["python3", "setpriv", "zstd"]);
         let output =

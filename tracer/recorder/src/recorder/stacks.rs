@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Recorder;
+use crate::ledger::Moment;
 use crate::now;
 use crate::protocol::Reply;
 
@@ -21,20 +22,26 @@ impl Recorder {
         if matches!(answer, Some(Reply::Attached(_))) {
             stacks.read_all();
         }
-        if stacks.needs_counters() {
+        // Only those whose progress is brought up to date now, since more fall due meanwhile.
+        let due = stacks.due();
+        if due.iter().any(|process| stacks.progress.needs_counters(*process)) {
             let counters = self.watched.iter().flat_map(|(netns, watched)| {
                 let entries = watched.sockets(true).unwrap_or_default().into_iter();
                 entries.filter_map(|entry| self.sockets.id_of(*netns, &entry).zip(entry.info))
             });
             stacks.progress.count(now(), counters);
-            stacks.review(&self.processes);
         }
+        let noted = self.out.len();
+        // A ledger that moves is written more seldom than a quiet one is read.
+        if due.iter().any(|process| stacks.progress.has_ledger(*process)) {
+            self.sample_ledgers(Moment::Sync);
+        }
+        let Some((stacks, _)) = &mut self.stacks else { return };
         for (process, event) in stacks.finished(matches!(answer, Some(Reply::Synced))) {
-            let released = self.out.len();
             self.scope.release_process(process, &mut self.out);
-            self.out[released..].iter().for_each(|event| stacks.progress.note(event));
             self.out.push(event);
         }
-        stacks.start_looks(&self.processes);
+        self.out[noted..].iter().for_each(|event| stacks.progress.note(event));
+        stacks.start_looks(due, &self.processes);
     }
 }

@@ -5,6 +5,7 @@
 
 mod family;
 mod frames;
+mod freezer;
 mod history;
 mod progress;
 mod ranks;
@@ -80,7 +81,10 @@ impl Stacks {
     }
 
     /// The ranks that may have been quiet for long enough, longest due first.
-    fn due(&self) -> Vec<ProcessId> {
+    pub fn due(&self) -> Vec<ProcessId> {
+        if self.under_way >= MOST_AT_ONCE {
+            return Vec::new();
+        }
         let t = now();
         let mut due: Vec<_> = (self.ranks.iter())
             .filter(|(_, rank)| rank.history.is_some() && rank.schedule.next <= t)
@@ -90,15 +94,11 @@ impl Stacks {
         due.into_iter().map(|(_, process)| process).collect()
     }
 
-    /// Whether only the sockets' counters can tell if a rank that is due has moved.
-    pub fn needs_counters(&self) -> bool {
-        self.due().into_iter().any(|process| self.progress.needs_counters(process))
-    }
-
-    pub fn start_looks(&mut self, processes: &Processes) {
+    pub fn start_looks(&mut self, due: Vec<ProcessId>, processes: &Processes) {
         let all: HashSet<_> = self.ranks.values().map(|rank| rank.pid).collect();
-        for process in self.due() {
+        for process in due {
             let Some(rank) = self.ranks.get_mut(&process) else { continue };
+            self.progress.latest(process).into_iter().for_each(|at| rank.schedule.note_progress(at));
             if self.under_way >= MOST_AT_ONCE || !rank.schedule.wants_look(now()) {
                 continue;
             }

@@ -53,7 +53,7 @@ impl Progress {
             }
             Body::Socket { socket, change } => self.note_socket(*socket, change, event.t),
             Body::Communicator(made) => {
-                let Some(signs) = self.processes.get_mut(&made.process) else { return };
+                let signs = self.processes.entry(made.process).or_default();
                 (signs.is_member, signs.has_ledger) = (true, true);
                 self.communicators.insert(made.communicator, made.process);
                 self.moved(made.process, [Some(event.t)]);
@@ -143,10 +143,15 @@ impl Progress {
         }
     }
 
-    pub(super) fn needs_counters(&self, process: ProcessId) -> bool {
+    /// Whether only a fresh [`Self::count`] can tell if it has moved.
+    pub fn needs_counters(&self, process: ProcessId) -> bool {
         self.counted.is_none_or(|counted| between(counted, crate::now()) > FRESH)
-            && self.processes.get(&process).is_some_and(|signs| !signs.has_ledger)
+            && !self.has_ledger(process)
             && self.connections.values().any(|connection| connection.owner == process)
+    }
+
+    pub fn has_ledger(&self, process: ProcessId) -> bool {
+        self.processes.get(&process).is_some_and(|signs| signs.has_ledger)
     }
 
     pub(super) fn latest(&self, process: ProcessId) -> Option<HostTime> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
 
+use super::freezer;
 use crate::proc::Handle;
 use ranksnoop_capture::ThreadState;
 
@@ -60,7 +61,11 @@ pub fn of(threads: &[Thread]) -> Vec<Glance> {
         }
         threads.iter().zip(&mut glances).for_each(|(thread, seen)| seen.push(thread.glance()));
     }
-    glances.iter().filter_map(|seen| usual(seen)).collect()
+    let conclusion = |(thread, seen): (&Thread, &Vec<Glance>)| match freezer::holds(thread.process) {
+        true => Some(Glance { state: ThreadState::Stopped, stack_pointer: None }),
+        false => usual(seen),
+    };
+    threads.iter().zip(&glances).filter_map(conclusion).collect()
 }
 
 fn usual(glances: &[Glance]) -> Option<Glance> {
@@ -81,7 +86,6 @@ fn classify(letter: char, call: &str, function: &str) -> Glance {
     let is_in = |names: &[&str]| names.iter().any(|name| function.contains(name));
     let state = match (letter, number) {
         ('T' | 't', _) => ThreadState::Stopped,
-        _ if is_in(&["refrigerator", "do_freezer_trap", "get_signal"]) => ThreadState::Stopped,
         ('D', _) => ThreadState::DiskWait,
         _ if letter == 'R' || call.starts_with("running") => ThreadState::Running,
         ('S' | 'I', Some(number)) if number != libc::SYS_restart_syscall => {
@@ -129,8 +133,7 @@ mod tests {
             ('S', call(libc::SYS_pselect6, 0), "do_select", Sleeping),
             ('S', call(libc::SYS_pselect6, 4), "do_select", Blocked),
             ('S', call(libc::SYS_restart_syscall, 0), "hrtimer_nanosleep", Sleeping),
-            ('S', call(libc::SYS_futex, 9), "do_freezer_trap", Stopped),
-            ('D', call(libc::SYS_futex, 9), "__refrigerator", Stopped),
+            ('t', String::new(), "", Stopped),
             ('D', "-1 0x7ff0 0x400".into(), "folio_wait_bit_common", DiskWait),
             ('S', "running".into(), "0", Running),
             ('S', String::new(), "futex_wait_queue", Futex),
