@@ -98,7 +98,10 @@ impl Stacks {
         let all: HashSet<_> = self.ranks.values().map(|rank| rank.pid).collect();
         for process in due {
             let Some(rank) = self.ranks.get_mut(&process) else { continue };
-            self.progress.latest(process).into_iter().for_each(|at| rank.schedule.note_progress(at));
+            self.progress
+                .latest(process)
+                .into_iter()
+                .for_each(|at| rank.schedule.note_progress(at));
             if self.under_way >= MOST_AT_ONCE || !rank.schedule.wants_look(now()) {
                 continue;
             }

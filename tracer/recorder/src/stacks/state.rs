@@ -61,7 +61,8 @@ pub fn of(threads: &[Thread]) -> Vec<Glance> {
         }
         threads.iter().zip(&mut glances).for_each(|(thread, seen)| seen.push(thread.glance()));
     }
-    let conclusion = |(thread, seen): (&Thread, &Vec<Glance>)| match freezer::holds(thread.process) {
+    let conclusion = |(thread, seen): (&Thread, &Vec<Glance>)| match freezer::holds(thread.process)
+    {
         true => Some(Glance { state: ThreadState::Stopped, stack_pointer: None }),
         false => usual(seen),
     };
