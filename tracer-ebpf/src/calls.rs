@@ -12,7 +12,7 @@ use crate::kernel::{Object, Registers, Struct, copy_from_user};
 use crate::maps::launch_of;
 use crate::sockets::{behind, file_of, in_scope, inode_of, is_tcp, report, socket_of};
 use crate::tasks::{current_pid, introduce};
-use crate::{limits, lookups, settled};
+use crate::{limits, lookups, mappings, settled};
 
 const EINPROGRESS: i32 = 115;
 
@@ -47,6 +47,10 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
     if call == Call::Other {
         return 0;
     }
+    if call == Call::Map {
+        mappings::mapped(registers);
+        return 0;
+    }
     if call == Call::Close {
         if registers.is_native() {
             lookups::closed(registers.argument::<0>());
@@ -67,6 +71,9 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
         spun(&returned, launch);
     } else {
         set_up(&returned, launch);
+        if call == Call::Listen && launch != 0 {
+            mappings::listened(pid);
+        }
     }
     0
 }

@@ -90,6 +90,8 @@ fields! {
 #[repr(u8)]
 pub enum Call {
     Other,
+    /// `mmap`, which may bring code to probe.
+    Map,
     /// This and [`Self::Control`] are known only while every call is traced.
     Create,
     Close,
@@ -115,6 +117,21 @@ pub enum Call {
 /// System-call numbers at or above this are no socket calls on any supported architecture.
 pub const CALL_NUMBERS: usize = 512;
 
+/// What is not in a register is on the stack.
+pub const NO_REGISTER: u32 = u32::MAX;
+
+/// Where `pt_regs` keeps each of these at a function's first instruction.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct FunctionRegisters {
+    pub code: u32,
+    pub stack: u32,
+    /// The return address.
+    pub link: u32,
+    /// No probed function needs more than one argument from the stack.
+    pub arguments: [u32; 8],
+}
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Config {
@@ -137,6 +154,9 @@ pub struct Config {
     pub follow_forks: u32,
     /// Non-zero if the kernel has `bpf_get_current_task_btf`, as it does from 5.11.
     pub has_typed_task: u32,
+    /// Non-zero if each probed call of a library is reported, and not just counted.
+    pub reports_every_call: u32,
+    pub function_registers: FunctionRegisters,
     /// The [`Call`] of each system-call number.
     pub calls: [u8; CALL_NUMBERS],
 }

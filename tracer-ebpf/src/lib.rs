@@ -3,7 +3,9 @@
 #![no_std]
 
 mod config;
+mod ledger;
 mod records;
 
 pub use config::*;
+pub use ledger::*;
 pub use records::*;

@@ -4,10 +4,14 @@
 #![no_main]
 
 mod calls;
+mod collectives;
+mod communicators;
 mod data;
 mod kernel;
+mod ledgers;
 mod limits;
 mod lookups;
+mod mappings;
 mod maps;
 mod settled;
 mod sockets;

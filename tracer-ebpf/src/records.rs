@@ -32,6 +32,8 @@ pub enum Kind {
     NoDescriptor,
     /// [`CallRecord`], followed by the bytes.
     Call,
+    /// [`CollectiveRecord`](crate::CollectiveRecord).
+    Collective,
     /// This and the rest are [`SocketRecord`]s.
     Bind,
     Listen,

@@ -13,6 +13,7 @@ use aya_log_ebpf::debug;
 use ranksnoop_ebpf::{Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
 
 use crate::kernel::{Object, Struct, offset, setting};
+use crate::mappings;
 use crate::maps::{INTRODUCED, JOB, count, emit, emit_ending, launch_of};
 
 const SIGHUP: u32 = 1;
@@ -126,6 +127,9 @@ pub fn sched_process_fork(context: BtfTracePointContext) -> u32 {
     if JOB.insert(pid, launch, 0).is_err() {
         count(Loss::MapFull);
     }
+    if launch & UNTIL_EXEC == 0 {
+        mappings::forked(child, pid);
+    }
     debug!(&context, "pid {} joins launch {}", pid, launch);
     0
 }
@@ -138,6 +142,7 @@ pub fn sched_process_exec(_: BtfTracePointContext) -> u32 {
     if launch != 0 {
         let _ = JOB.insert(pid, launch & !UNTIL_EXEC, 0);
         introduce(pid);
+        mappings::executed(pid);
     }
     0
 }

@@ -16,6 +16,7 @@ use zerocopy::FromZeros;
 use crate::calls::Returned;
 use crate::data::{EAGAIN, MSGHDR_IOV, WithBytes};
 use crate::kernel::{Object, Registers, Struct, copy_from_user, user};
+use crate::mappings;
 use crate::maps::{count, emit, launch_of};
 use crate::sockets::{AF_INET, behind, inode_of};
 use crate::tasks::{current_pid, id_of, introduce, is_readable};
@@ -29,7 +30,7 @@ static SPINS: LruHashMap<SpinKey, Spin> = LruHashMap::with_max_entries(1, 0);
 /// The call and its caller's pid, if both are traced.
 #[inline(always)]
 fn traced(registers: Registers) -> Option<(Call, u32)> {
-    let call = Some(registers.call()).filter(|call| *call != Call::Other)?;
+    let call = Some(registers.call()).filter(|call| !matches!(call, Call::Other | Call::Map))?;
     let pid = current_pid();
     let launch = launch_of(pid);
     (launch != 0 && launch & UNTIL_EXEC == 0 && registers.is_native()).then_some((call, pid))
@@ -93,7 +94,14 @@ pub fn trace_sys_enter(context: BtfTracePointContext) -> u32 {
 #[btf_tracepoint(function = "sys_exit")]
 pub fn trace_sys_exit(context: BtfTracePointContext) -> u32 {
     let registers = Registers::of(&context);
+    if registers.call() == Call::Map {
+        mappings::mapped(registers);
+        return 0;
+    }
     let Some((call, pid)) = traced(registers) else { return 0 };
+    if call == Call::Listen {
+        mappings::listened(pid);
+    }
     let (thread, mut entered) = (bpf_get_current_pid_tgid() as u32, Entered::new_zeroed());
     // SAFETY: the map is preallocated, and only this thread changes this entry.
     if let Some(known) = unsafe { ENTERED.get(thread) } {

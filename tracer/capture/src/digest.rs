@@ -7,7 +7,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::net::IpAddr;
 
-use super::{Body, Change, Event, HostTime, Message, Netns, ProcessId, SocketId};
+use super::{
+    Body, Change, CommunicatorId, Event, HostTime, Message, Netns, Origin, ProcessId, SocketId,
+};
 
 /// Of the closed sockets and ended processes that told nobody an address, so many of the first
 /// stay, and as many of the latest.
@@ -30,6 +32,9 @@ enum Series {
     Traffic(Netns, IpAddr, IpAddr),
     Process(ProcessId, Reading),
     Socket(SocketId, Reading),
+    Activity(ProcessId),
+    Making(CommunicatorId),
+    Communicator(CommunicatorId, Reading),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,15 +49,27 @@ enum Reading {
 const READINGS: [Reading; 4] = [Reading::Life, Reading::Latest, Reading::Repeated, Reading::Talk];
 
 impl Series {
+    fn shows_movement(self) -> bool {
+        matches!(
+            self,
+            Self::Socket(_, Reading::Latest)
+                | Self::Communicator(_, Reading::Latest)
+                | Self::Activity(_)
+        )
+    }
+
     /// How many of its first events stay, and how many of its latest.
     fn ends(self) -> (usize, usize) {
         match self {
-            Self::Ticks | Self::Traffic(..) => (0, 1),
+            Self::Ticks | Self::Traffic(..) | Self::Making(_) => (0, 1),
+            Self::Activity(_) | Self::Communicator(_, Reading::Latest) => (0, 1),
             // Its first one places it among the hosts.
             Self::Host(_) => (1, 1),
             Self::PortUse(_) => (64, 64),
             Self::Process(_, Reading::Talk) => (256, 64),
-            Self::Process(_, reading) | Self::Socket(_, reading) => match reading {
+            Self::Process(_, reading)
+            | Self::Socket(_, reading)
+            | Self::Communicator(_, reading) => match reading {
                 Reading::Life => (usize::MAX, 0),
                 Reading::Latest => (1, 2),
                 Reading::Repeated => (64, 64),
@@ -100,7 +117,10 @@ pub struct Digest {
     /// Those that have told or been told an address, which makes them part of a group's history.
     lasting_sockets: HashSet<SocketId>,
     lasting_processes: HashSet<ProcessId>,
+    /// Those that have been split, and so give others their identity.
+    lasting_communicators: HashSet<CommunicatorId>,
     closed: Closed<SocketId>,
+    destroyed: Closed<CommunicatorId>,
     ended: Closed<ProcessId>,
     retired: Option<Retired>,
 }
@@ -117,8 +137,7 @@ impl Digest {
             // The readings from before a stop show whether the job was still moving.
             Body::Timeout { .. } | Body::Stop { .. } => {
                 for (series, kept) in &mut self.series {
-                    if matches!(series, Series::Socket(_, Reading::Latest)) && kept.first.len() < 8
-                    {
+                    if series.shows_movement() && kept.first.len() < 8 {
                         kept.first.extend(kept.latest.drain(..));
                     }
                 }
@@ -130,6 +149,23 @@ impl Digest {
                     READINGS
                         .into_iter()
                         .for_each(|reading| self.retire(Series::Process(oldest, reading)));
+                    self.retire(Series::Activity(oldest));
+                }
+            }
+            Body::Communicator(made) => {
+                self.lasting_processes.insert(made.process);
+                if let Origin::Split { parent, .. } = made.origin {
+                    self.lasting_communicators.insert(parent);
+                }
+            }
+            Body::Closed { communicator, .. }
+                if !self.lasting_communicators.remove(communicator) =>
+            {
+                if let Some((oldest, _)) = self.destroyed.push(*communicator, event.t) {
+                    READINGS
+                        .into_iter()
+                        .for_each(|reading| self.retire(Series::Communicator(oldest, reading)));
+                    self.retire(Series::Making(oldest));
                 }
             }
             _ => {}
@@ -209,11 +245,17 @@ fn series_of(body: &Body) -> Option<Series> {
         Body::PortUse { netns, .. } => Series::PortUse(*netns),
         Body::Traffic(traffic) => Series::Traffic(traffic.netns, traffic.from, traffic.to),
         Body::Process(facts) => Series::Process(facts.process, Reading::Latest),
-        Body::Exit { process, .. } | Body::Threads { process, .. } => {
-            Series::Process(*process, Reading::Life)
-        }
+        Body::Exit { process, .. }
+        | Body::Threads { process, .. }
+        | Body::Probed { process, .. } => Series::Process(*process, Reading::Life),
         Body::Signal { process, .. } | Body::NoDescriptor { process, .. } => {
             Series::Process(*process, Reading::Repeated)
+        }
+        Body::Activity(activity) => Series::Activity(activity.process),
+        Body::Communicator(made) => Series::Making(made.communicator),
+        Body::Ledger(ledger) => Series::Communicator(ledger.communicator, Reading::Latest),
+        Body::Marks { communicator, .. } | Body::Closed { communicator, .. } => {
+            Series::Communicator(*communicator, Reading::Life)
         }
         Body::Lookup(lookup) => Series::Process(lookup.process, Reading::Talk),
         Body::Socket { socket, change } => Series::Socket(
@@ -232,7 +274,7 @@ fn series_of(body: &Body) -> Option<Series> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Bytes, Direction, LossStage, StoreOp};
+    use crate::{Bytes, Direction, LaunchId, Ledger, LossStage, StoreOp};
 
     fn digest(bodies: impl Iterator<Item = Body>) -> Digest {
         let mut digest = Digest::default();
@@ -277,6 +319,17 @@ mod tests {
         assert_eq!(digest.events().count(), 4 * CLOSED_AT_EACH_END + 1);
         assert_eq!(digest.series.len(), 2 * CLOSED_AT_EACH_END + 1);
         assert_eq!(digest.retired().unwrap().sockets, 20_000 - 2 * CLOSED_AT_EACH_END as u64);
+    }
+
+    #[test]
+    fn a_ledger_replaces_all_before_it_but_the_last_before_a_stop() {
+        let ledger = || {
+            let (communicator, latest, exchanges) = (CommunicatorId(1), Vec::new(), Vec::new());
+            Body::Ledger(Ledger { communicator, latest, exchanges }.into())
+        };
+        let timeout = Body::Timeout { launch: LaunchId(1) };
+        let kept = digest([ledger(), ledger(), timeout, ledger(), ledger(), ledger()].into_iter());
+        assert_eq!(Vec::from_iter(kept.events().map(|event| event.t.0)), [1, 2, 5]);
     }
 
     #[test]

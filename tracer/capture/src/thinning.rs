@@ -5,16 +5,21 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::{Body, Change, Event, HostTime, LossStage, Netns, ProcessId, SocketId};
+use super::{Body, Change, CommunicatorId, Event, HostTime, LossStage, Netns, ProcessId, SocketId};
 
 /// A connection's opening, first messages and end fit in this.
 const MOST_EVENTS_OF_ONE: usize = 24;
+
+/// A job may make and destroy communicators without end.
+const MOST_CLOSED_COMMUNICATORS: usize = 1024;
 
 /// Positions and sizes are in bytes of the file.
 pub struct Thinning {
     limit: u64,
     head: Option<u64>,
-    head_processes: HashSet<ProcessId>,
+    /// Those that the head or a communicator refers to.
+    lasting_processes: HashSet<ProcessId>,
+    closed_communicators: usize,
     needed: BTreeMap<Subject, Vec<Event>>,
     /// Since the head.
     seen: u64,
@@ -35,6 +40,9 @@ enum Subject {
     Host(Netns),
     Launches,
     Process(ProcessId),
+    Probes(ProcessId),
+    Activity(ProcessId),
+    Communicator(CommunicatorId),
     Socket(SocketId),
     Losses,
 }
@@ -44,7 +52,8 @@ impl Thinning {
         Self {
             limit,
             head: None,
-            head_processes: HashSet::new(),
+            lasting_processes: HashSet::new(),
+            closed_communicators: 0,
             needed: BTreeMap::new(),
             seen: 0,
             latest: HostTime(0),
@@ -55,7 +64,7 @@ impl Thinning {
     pub fn note(&mut self, event: &Event) {
         if self.head.is_none() {
             if let Body::Process(facts) = &event.body {
-                self.head_processes.insert(facts.process);
+                self.lasting_processes.insert(facts.process);
             }
             return;
         }
@@ -69,12 +78,30 @@ impl Thinning {
                     self.needed.insert(Subject::Process(facts.process), vec![event.clone()]),
                 );
             }
-            Body::Exit { process, .. } if self.head_processes.contains(process) => {
+            Body::Exit { process, .. } if self.lasting_processes.contains(process) => {
                 Subject::Process(*process)
             }
             Body::Exit { process, .. } => {
-                return drop(self.needed.remove(&Subject::Process(*process)));
+                let subjects = [Subject::Process, Subject::Probes, Subject::Activity];
+                return subjects.iter().for_each(|of| drop(self.needed.remove(&of(*process))));
             }
+            Body::Probed { process, .. } => Subject::Probes(*process),
+            Body::Activity(activity) => {
+                let subject = Subject::Activity(activity.process);
+                return drop(self.needed.insert(subject, vec![event.clone()]));
+            }
+            Body::Communicator(made) => {
+                self.lasting_processes.insert(made.process);
+                Subject::Communicator(made.communicator)
+            }
+            Body::Ledger(ledger) => {
+                let events = self.needed.entry(Subject::Communicator(ledger.communicator));
+                let events = events.or_default();
+                events.retain(|earlier| !matches!(earlier.body, Body::Ledger(_)));
+                return events.push(event.clone());
+            }
+            Body::Marks { communicator, .. } => Subject::Communicator(*communicator),
+            Body::Closed { communicator, .. } => return self.note_closed(event, *communicator),
             Body::Signal { process, .. } => {
                 let events = self.needed.entry(Subject::Process(*process)).or_default();
                 if events.len() >= MOST_EVENTS_OF_ONE {
@@ -91,6 +118,17 @@ impl Thinning {
             _ => return,
         };
         self.needed.entry(subject).or_default().push(event.clone());
+    }
+
+    fn note_closed(&mut self, event: &Event, communicator: CommunicatorId) {
+        self.closed_communicators += 1;
+        let events = self.needed.entry(Subject::Communicator(communicator)).or_default();
+        let made_since = matches!(events.first(), Some(Event { body: Body::Communicator(_), .. }));
+        if made_since && self.closed_communicators > MOST_CLOSED_COMMUNICATORS {
+            self.needed.remove(&Subject::Communicator(communicator));
+        } else {
+            events.push(event.clone());
+        }
     }
 
     fn add_loss(&mut self, event: &Event, stage: LossStage, more: u64) {
@@ -137,5 +175,33 @@ impl Thinning {
             self.next = Some(Cut { head, bridge, tail: size });
         }
         self.next.take_if(|cut| size >= self.limit.max(cut.tail + self.limit / 8))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Closing, Communicator, Ledger, Library, Origin, Status};
+
+    #[test]
+    fn a_communicator_in_the_middle_keeps_its_making_its_last_ledger_and_its_end() {
+        let (communicator, process, library) = (CommunicatorId(1), ProcessId(1), Library::Nccl);
+        let origin = Origin::Id { hash: 1 };
+        let made = Communicator { communicator, process, library, origin, rank: None, size: None };
+        let ledger = Ledger { communicator, latest: Vec::new(), exchanges: Vec::new() };
+        let bodies = [
+            Body::Probed { process, library, refused: None },
+            Body::Communicator(made.into()),
+            Body::Ledger(ledger.clone().into()),
+            Body::Ledger(ledger.into()),
+            Body::Closed { communicator, by: Closing::Abort },
+            Body::Exit { process, status: Status::Code(0) },
+        ];
+        let mut thinning = Thinning::new(100);
+        assert!(thinning.cut(50).is_none());
+        (0..).zip(bodies).for_each(|(t, body)| thinning.note(&Event { t: HostTime(t), body }));
+        assert!(thinning.cut(75).is_none());
+        let bridge = thinning.cut(100).unwrap().bridge;
+        assert_eq!(Vec::from_iter(bridge.iter().map(|event| event.t.0)), [5, 0, 1, 3, 4, 5]);
     }
 }

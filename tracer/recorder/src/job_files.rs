@@ -101,6 +101,11 @@ impl Root {
         })
     }
 
+    /// Does `work` with the user's rights to files, however long it takes.
+    pub fn with_rights<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Option<T> {
+        std::thread::scope(|scope| scope.spawn(|| self.lend_rights().then(work)).join().ok()?)
+    }
+
     /// Gives the calling thread the user's rights to files in place of its own.
     fn lend_rights(&self) -> bool {
         // SAFETY: the length is that of the list. libc's wrapper would change every thread.

@@ -17,7 +17,7 @@ use zerocopy::{IntoBytes, transmute};
 
 use super::proc::Handle;
 use super::protocol::{Hooks, Setup};
-use super::{layout, namespaces, preflight};
+use super::{layout, ledger, namespaces, preflight};
 use ranksnoop_capture::{Body, LaunchId, LossStage, Netns};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../tracer-ebpf/ranksnoop.bpf.o");
@@ -42,6 +42,8 @@ pub struct Kernel {
     introduced: HashMap<MapData, u32, u64>,
     entered: HashMap<MapData, u32, [u8; size_of::<Entered>()]>,
     spins: HashMap<MapData, [u8; size_of::<SpinKey>()], [u8; size_of::<Spin>()]>,
+    /// `None` without the hook on system calls, which tells when a library is loaded.
+    pub ledger: Option<ledger::Loaded>,
     /// The totals that have been reported.
     lost: [u64; 4],
 }
@@ -79,9 +81,14 @@ impl Kernel {
                 .map_max_entries("ENTERED", TRACED_AT_ONCE)
                 .map_max_entries("SPINS", TRACED_AT_ONCE);
         }
+        let has_ledger = hooks != Hooks::Light;
+        for (name, entries) in ledger::SIZES.into_iter().filter(|_| has_ledger) {
+            loader.map_max_entries(name, entries);
+        }
         let mut programs = loader.load(OBJECT)?;
         let btf = Btf::parse(&types, Endianness::default())?;
         let wanted = |name: &str| match hooks {
+            _ if name == ledger::PROGRAM => false,
             Hooks::Calls { .. } => name.starts_with(TRACE) || name.starts_with("sched_"),
             _ => !name.starts_with(TRACE) && (hooks == Hooks::Full || name != "sys_exit"),
         };
@@ -96,6 +103,7 @@ impl Kernel {
                 .context(name.to_owned())?;
             log::debug!("attached to {name}");
         }
+        let ledger = has_ledger.then(|| ledger::take(OBJECT, &mut programs)).transpose()?;
         let logger = EbpfLogger::init(&mut programs).ok();
         let mut map = |name| -> Result<Map> { programs.take_map(name).context("no such map") };
         Ok(Self {
@@ -108,6 +116,7 @@ impl Kernel {
             introduced: map("INTRODUCED")?.try_into()?,
             entered: map("ENTERED")?.try_into()?,
             spins: map("SPINS")?.try_into()?,
+            ledger,
             lost: [0; 4],
             logger,
             programs,

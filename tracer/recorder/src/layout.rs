@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
-use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, FIELDS};
+use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, FIELDS, FunctionRegisters, NO_REGISTER};
 
 use super::protocol::Hooks;
 use super::syscalls::SOCKET_CALLS;
@@ -18,6 +18,11 @@ struct Registers {
     arguments: [&'static str; 5],
     /// The register that tells a 32-bit call, the bit that does, and its value for a native call.
     mode: (&'static str, u32, u32),
+    /// These are a function's, at its first instruction.
+    code: &'static str,
+    stack: &'static str,
+    link: Option<&'static str>,
+    function_arguments: &'static [&'static str],
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -25,6 +30,10 @@ const REGISTERS: Registers = Registers {
     number: "orig_ax",
     arguments: ["di", "si", "dx", "r10", "r8"],
     mode: ("cs", 0x10, 0x10),
+    code: "ip",
+    stack: "sp",
+    link: None,
+    function_arguments: &["di", "si", "dx", "cx", "r8", "r9"],
 };
 
 /// At exit `regs[0]` holds the result, and the first argument has moved.
@@ -33,6 +42,12 @@ const REGISTERS: Registers = Registers {
     number: "syscallno",
     arguments: ["orig_x0", "regs[1]", "regs[2]", "regs[3]", "regs[4]"],
     mode: ("pstate", 0x10, 0),
+    code: "pc",
+    stack: "sp",
+    link: Some("regs[30]"),
+    function_arguments: &[
+        "regs[0]", "regs[1]", "regs[2]", "regs[3]", "regs[4]", "regs[5]", "regs[6]", "regs[7]",
+    ],
 };
 
 pub fn config(btf: &[u8], pid_namespace: u32, user: u32, hooks: Hooks) -> Result<Config> {
@@ -67,6 +82,13 @@ pub fn config(btf: &[u8], pid_namespace: u32, user: u32, hooks: Hooks) -> Result
         user,
         follow_forks: (!matches!(hooks, Hooks::Calls { follow_forks: false, .. })).into(),
         has_typed_task: has_typed_task().into(),
+        reports_every_call: matches!(hooks, Hooks::Calls { .. }).into(),
+        function_registers: FunctionRegisters {
+            code: offset("pt_regs", REGISTERS.code)?,
+            stack: offset("pt_regs", REGISTERS.stack)?,
+            link: REGISTERS.link.map_or(Ok(NO_REGISTER), |link| offset("pt_regs", link))?,
+            arguments: [NO_REGISTER; 8],
+        },
         calls: [Call::Other as u8; CALL_NUMBERS],
     };
     for (slot, (owner, path)) in config.offsets.iter_mut().zip(FIELDS) {
@@ -75,6 +97,11 @@ pub fn config(btf: &[u8], pid_namespace: u32, user: u32, hooks: Hooks) -> Result
     for (slot, register) in config.argument_registers.iter_mut().zip(REGISTERS.arguments) {
         *slot = offset("pt_regs", register)?;
     }
+    let slots = config.function_registers.arguments.iter_mut();
+    for (slot, register) in slots.zip(REGISTERS.function_arguments) {
+        *slot = offset("pt_regs", register)?;
+    }
+    config.calls[libc::SYS_mmap as usize] = Call::Map as u8;
     for (number, _, call) in SOCKET_CALLS {
         if matches!(hooks, Hooks::Calls { .. }) || !matches!(call, Call::Create | Call::Control) {
             config.calls[*number as usize] = *call as u8;

@@ -13,6 +13,7 @@ pub mod host;
 mod job_files;
 mod kernel;
 mod layout;
+mod ledger;
 mod libraries;
 pub mod link;
 mod links;

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ranksnoop_ebpf::{
-    CallRecord, DataRecord, ExitRecord, Head, Kind, LimitRecord, SocketRecord, TaskRecord,
+    CallRecord, CollectiveRecord, DataRecord, ExitRecord, Head, Kind, LimitRecord, SocketRecord,
+    TaskRecord,
 };
 use zerocopy::FromBytes;
 
@@ -17,6 +18,7 @@ pub enum Record<'a> {
     Data(Direction, DataRecord, &'a [u8]),
     Dns(DataRecord, &'a [u8]),
     Call(CallRecord, &'a [u8]),
+    Collective(CollectiveRecord),
     Socket(Kind, SocketRecord),
 }
 
@@ -47,6 +49,7 @@ pub fn record(bytes: &[u8]) -> Option<(Head, Record<'_>)> {
             let (record, data) = with_bytes(bytes, |record: &CallRecord| record.captured)?;
             Record::Call(record, data)
         }
+        Kind::Collective => Record::Collective(fixed(bytes)?),
         kind => Record::Socket(kind, fixed(bytes)?),
     };
     Some((head, record))

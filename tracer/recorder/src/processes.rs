@@ -74,6 +74,11 @@ impl Processes {
         self.living.get(&pid).map(|(id, _)| *id)
     }
 
+    /// The same, if it is the one that started at this clock tick.
+    pub fn started_at(&self, pid: Pid, tick: u64) -> Option<ProcessId> {
+        self.living.get(&pid.0).filter(|(_, started)| *started == tick).map(|(id, _)| *id)
+    }
+
     pub fn forget(&mut self, process: ProcessId) {
         self.of_job.remove(&process);
     }

@@ -9,8 +9,8 @@ use std::net::SocketAddr;
 use foldhash::HashMap;
 
 use ranksnoop_capture::{
-    Body, Change, Event, HostTime, Lookup, Netns, ProcessFacts, ProcessId, SocketId, TcpState,
-    hands_off,
+    Activity, Body, Change, Event, HostTime, Lookup, Netns, ProcessFacts, ProcessId, SocketId,
+    TcpState, hands_off,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -100,7 +100,9 @@ impl Scope {
                 member.exited = Some(event.t);
                 if member.released { out } else { &mut member.held }.push(event);
             }
-            Body::Signal { process, .. } => {
+            Body::Signal { process, .. }
+            | Body::Probed { process, .. }
+            | Body::Activity(Activity { process, .. }) => {
                 let Some(member) = self.members.get_mut(process) else { return };
                 if member.released {
                     out.push(event);
@@ -111,6 +113,10 @@ impl Scope {
             Body::Socket { socket, .. } => self.admit_socket(*socket, event, out),
             Body::NoDescriptor { process, .. } | Body::Lookup(Lookup { process, .. }) => {
                 self.release_process(*process, out);
+                out.push(event);
+            }
+            Body::Communicator(made) => {
+                self.release_process(made.process, out);
                 out.push(event);
             }
             _ => out.push(event),

@@ -90,8 +90,12 @@ pub fn unique_id(key: &str, known: &[u8], length: u64) -> Option<Rendezvous> {
     // From 2.18 to 2.22 the rest is not zeroed, and only PyTorch's key shows that this is an id.
     let padded = length == 128
         && (key.contains("/cuda//") || known.get(64..128)?.iter().all(|byte| *byte == 0));
-    let address = listener_at(known, 8).or_else(|| listener_at(known, 0)).filter(|_| padded)?;
-    Some(Rendezvous::NcclRoot { address })
+    Some(Rendezvous::NcclRoot { address: root_of(known).filter(|_| padded)? })
+}
+
+/// The same, in bytes that are known to be an id.
+pub fn root_of(id: &[u8]) -> Option<SocketAddr> {
+    listener_at(id, 8).or_else(|| listener_at(id, 0))
 }
 
 /// How one release of NCCL speaks within one communicator. It is for imitating a rank.

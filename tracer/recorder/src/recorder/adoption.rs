@@ -112,6 +112,7 @@ impl Recorder {
         let inherited = self.launch_of(stat.ppid as u32);
         let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
         self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
+        self.ledgers.iter().for_each(|ledgers| ledgers.adopt(handle.clone()));
         let mut events = Vec::new();
         let process = self.processes.adopt(&handle, launch, &mut events);
         if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {

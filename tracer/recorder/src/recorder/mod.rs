@@ -13,6 +13,7 @@ use self::adoption::Adoption;
 use self::surveys::Survey;
 use super::client::Client;
 use super::kernel::Kernel;
+use super::ledger::{Ledgers, Moment};
 use super::libraries::Inspector;
 use super::lookups::{Lookups, Names};
 use super::namespaces::View;
@@ -39,6 +40,7 @@ pub struct Recorder {
     scope: Scope,
     lookups: Lookups,
     inspector: Inspector,
+    ledgers: Option<Ledgers>,
     adoption: Adoption,
     watched: HashMap<Netns, Watched>,
     names: Names,
@@ -57,8 +59,10 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(kernel: Option<Kernel>, client: Client, depth: Depth) -> Self {
+    pub fn new(mut kernel: Option<Kernel>, client: Client, depth: Depth) -> Self {
+        let ledger = kernel.as_mut().and_then(|kernel| kernel.ledger.take());
         Self {
+            ledgers: ledger.map(|loaded| Ledgers::start(loaded, client)),
             kernel,
             client,
             processes: Processes::default(),
@@ -171,6 +175,12 @@ impl Recorder {
         }
     }
 
+    fn sample_ledgers(&mut self, moment: Moment) {
+        let Some(ledgers) = &mut self.ledgers else { return };
+        let events = ledgers.sample(moment, |pid, tick| self.processes.started_at(pid, tick));
+        events.into_iter().for_each(|event| self.scope.admit(event, &mut self.out));
+    }
+
     fn review(&mut self) {
         self.last_review = Instant::now();
         self.adopt();
@@ -196,6 +206,7 @@ impl Recorder {
         if sample && self.scope.has_live_sockets() {
             self.sample();
         }
+        self.sample_ledgers(if wait { Moment::Sync } else { Moment::Tick });
         self.note_libraries(wait);
         for watched in self.watched.values_mut() {
             watched.examined.clear();

@@ -5,12 +5,13 @@ use std::time::Instant;
 use ranksnoop_ebpf::LimitRecord;
 
 use super::{Recorder, Survey};
+use crate::ledger::Moment;
 use crate::libraries::Occasion;
 use crate::parse::{self, Record};
 use crate::proc::Handle;
 use ranksnoop_capture::wire::nccl;
 use ranksnoop_capture::{
-    Body, Change, Errno, Event, HostTime, Message, ProcessId, Rendezvous, SocketId,
+    Body, Change, Errno, Event, HostTime, Message, Pid, ProcessId, Rendezvous, SocketId,
 };
 
 /// A flood of records must not keep requests and ticks waiting.
@@ -43,9 +44,11 @@ impl Recorder {
                     None => Body::Signal { process: self.processes.known(head.pid)?, signal },
                 };
                 self.sample_due |= matches!(body, Body::Stop { .. });
+                self.sample_ledgers(Moment::Signal(t));
                 events.push(Event { t, body });
             }
             Record::Exit(status) => {
+                self.sample_ledgers(Moment::Exit(Pid(head.pid), t));
                 let body = self.processes.exit(head.pid, status)?;
                 let end = self.adoption.exit(head.pid, &body);
                 events.extend([body].into_iter().chain(end).map(|body| Event { t, body }));
@@ -71,6 +74,7 @@ impl Recorder {
                 let process = (head.pid != 0).then(|| self.processes.id(head.pid, events));
                 self.sockets.record(kind, &record, process, events);
             }
+            Record::Collective(record) => self.ledgers.as_mut()?.mark(&record),
             Record::Call(..) => {}
         }
         Some(())

@@ -1,0 +1,256 @@
+//! The maps and records of the collectives ledger.
+//!
+//! An *image* is one process between two `exec`s, and a *token* is one of its communicators. Unlike
+//! a pid or a handle, neither is reused.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+use crate::Head;
+
+pub const LATEST_CALLS: usize = 8;
+/// Of NCCL's unique id, or of a Gloo group's first key in the store.
+pub const NAME_BYTES: usize = 192;
+/// Stands for an argument that a function lacks, or an element type that was not read.
+pub const NONE: u8 = u8::MAX;
+pub const NO_COUNT: u64 = u64::MAX;
+pub const NO_RANK: i32 = -1;
+/// As an argument's position: a struct that x86-64 passes on the stack. Its value is its address.
+pub const ON_STACK: u8 = NONE - 1;
+
+/// What a probed function does. Probes go in in this order, so all calls of a communicator are
+/// counted if its making was seen, and no group's end is missed if its start was seen.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes, IntoBytes, Immutable,
+)]
+#[repr(u8)]
+pub enum Action {
+    Collective,
+    Send,
+    Receive,
+    SendWait,
+    ReceiveWait,
+    GraphLaunch,
+    GroupEnd,
+    /// Ends a group and issues none of its calls.
+    GroupDiscard,
+    GroupStart,
+    Abort,
+    Destroy,
+    StoreSet,
+    Split,
+    Init,
+    InitAll,
+    Construct,
+}
+
+/// A probed function of one image, by pid and address. Address 0 gives just the image.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct EntryPoint {
+    pub image: u32,
+    pub action: u8,
+    /// The recorder's number for the kind of collective.
+    pub kind: u8,
+    pub is_gloo: u8,
+    pub arguments: Arguments,
+    pub layout: TorchLayout,
+    pub padding: [u8; 2],
+    /// The start, from this function's, and the size of each function whose call counts in place
+    /// of the calls that it makes.
+    pub wrappers: [[i32; 2]; 3],
+}
+
+/// Positions among a function's arguments, or [`NONE`].
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Arguments {
+    /// For an init, where the handle will be written.
+    pub handle: u8,
+    /// For Gloo, the tensors. For an init, the size.
+    pub count: u8,
+    /// For Gloo, the tensors. For an init, the id, the store's key, or nothing.
+    pub element: u8,
+    /// The root, the peer or the caller. For Gloo's collectives, the options.
+    pub rank: u8,
+}
+
+/// Byte offsets in PyTorch's objects.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct TorchLayout {
+    /// In `TensorImpl`.
+    pub count: u8,
+    pub element: u8,
+    /// In the call's options.
+    pub root: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct LedgerCall {
+    /// From 1.
+    pub number: u64,
+    pub at: u64,
+    pub count: u64,
+    pub root: i32,
+    pub hash: u32,
+    pub kind: u8,
+    pub element: u8,
+    pub padding: u16,
+    /// The recorder may read a call while it is being overwritten, and this tells it so.
+    pub checksum: u32,
+}
+
+#[inline(always)]
+fn mix(hash: u32, word: u64) -> u32 {
+    let product = (word ^ u64::from(hash).rotate_left(29)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    ((product ^ product >> 32).wrapping_mul(0xD6E8_FEB8_6659_FD93) >> 32) as u32
+}
+
+impl LedgerCall {
+    /// The running hash, from that of the call before.
+    #[inline(always)]
+    pub fn hash_after(&self, before: u32) -> u32 {
+        let rest = u64::from(self.root as u32) << 16 | u64::from(self.kind) << 8;
+        mix(mix(before, self.count), rest | u64::from(self.element))
+    }
+
+    #[inline(always)]
+    pub fn sum(&self) -> u32 {
+        mix(mix(self.hash_after(self.hash), self.number), self.at)
+    }
+
+    /// Whether every rank saves the call with this number: all of the first 128, and then 64 for
+    /// each doubling.
+    #[inline(always)]
+    pub fn is_mark(&self) -> bool {
+        // One less than the next power of two.
+        let mut ones = self.number.wrapping_sub(1);
+        for shift in [1, 2, 4, 8, 16, 32] {
+            ones |= ones >> shift;
+        }
+        self.number & ones >> 4 < 8
+    }
+}
+
+/// How a communicator was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub enum Making {
+    Unseen,
+    Id,
+    /// With the others of one `ncclCommInitAll`, with which it shares `parent`.
+    Together,
+    Split,
+    /// A Gloo group that has yet to use its store.
+    Constructing,
+    Store,
+}
+
+/// One communicator, by token.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct KernelLedger {
+    pub image: u32,
+    pub is_gloo: u8,
+    pub making: u8,
+    /// The [`Action`] that closed it, once `closed_at` is not 0.
+    pub closed_by: u8,
+    pub padding: u8,
+    pub made_at: u64,
+    pub closed_at: u64,
+    pub parent: u64,
+    /// Of a split, the colour and the key.
+    pub size: i32,
+    pub rank: i32,
+    /// Which of its parent's splits it is, and how many it has had itself.
+    pub split_number: u32,
+    pub splits: u32,
+    /// Collectives that were called, and those of them that no open group holds back.
+    pub entered: u64,
+    pub issued: u64,
+    /// The groups that have ended, and when the last did.
+    pub groups: u64,
+    pub group_ended_at: u64,
+    /// Each call is at its number modulo the length.
+    pub staged: [LedgerCall; LATEST_CALLS],
+    pub latest: [LedgerCall; LATEST_CALLS],
+    pub name: [u8; NAME_BYTES],
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct TallyKey {
+    pub token: u64,
+    pub peer: i32,
+    pub is_send: u32,
+}
+
+/// The sends to one peer, or the receives from it.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Tally {
+    pub count: u64,
+    pub at: u64,
+    /// The ledger's `groups` once the group of the last call has ended, or 0 if it was in none.
+    pub group: u64,
+    /// `count` and `at` before that group.
+    pub earlier_count: u64,
+    pub earlier_at: u64,
+}
+
+/// By image. The times are 0 for never.
+#[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct KernelActivity {
+    pub graph_launch: u64,
+    pub send_wait: u64,
+    pub receive_wait: u64,
+    pub first_communicator: u64,
+}
+
+/// The most communicators whose calls one group holds back.
+pub const GROUP_WIDTH: usize = 16;
+
+/// A thread between `ncclGroupStart` and the matching end, by image and thread.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct OpenGroup {
+    pub depth: u64,
+    /// Unused slots are 0, and come last.
+    pub tokens: [u64; GROUP_WIDTH],
+}
+
+/// A communicator whose handle is not known yet, by image and slot.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Unbound {
+    pub token: u64,
+    /// Where NCCL writes the handle, and what was there before.
+    pub place: u64,
+    pub before: u64,
+    pub is_split: u64,
+}
+
+/// A mark or, for `trace`, any probed call.
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct CollectiveRecord {
+    pub head: Head,
+    /// 0 for a call that is on no communicator.
+    pub token: u64,
+    /// Its `root` is the peer of a send or a receive.
+    pub call: LedgerCall,
+    pub thread: u32,
+    pub action: u8,
+    pub is_gloo: u8,
+}
+
+/// Tells the recorder to look at a process's mappings.
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Notice {
+    pub pid: u32,
+    /// Non-zero if it runs a new program.
+    pub is_exec: u32,
+}

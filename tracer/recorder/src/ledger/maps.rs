@@ -1,0 +1,106 @@
+//! The ledger's maps in the kernel, which change while they are read.
+
+use std::collections::{BTreeMap, HashMap as Table};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, Map, MapData};
+use aya::{Ebpf, Pod};
+use ranksnoop_ebpf::{KernelActivity, KernelLedger, OpenGroup, Tally, TallyKey, Unbound};
+use zerocopy::transmute;
+
+use super::prober::{self, Image};
+use super::uprobes::{self, Uprobes};
+
+/// The entries of each map. They take 13 MiB of the kernel's memory.
+pub const SIZES: [(&str, u32); 7] = [
+    ("ENTRY_POINTS", 32_768),
+    ("LEDGERS", 4096),
+    ("HANDLES", 8192),
+    ("UNBOUND", 4096),
+    ("TALLIES", 32_768),
+    ("ACTIVITIES", 4096),
+    ("GROUPS", 1024),
+];
+
+/// The kernel's random name for a communicator.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Token(pub u64);
+
+pub struct Reading {
+    pub ledger: KernelLedger,
+    pub tallies: Vec<(TallyKey, Tally)>,
+}
+
+pub struct Maps {
+    ledgers: HashMap<MapData, u64, [u8; size_of::<KernelLedger>()]>,
+    tallies: HashMap<MapData, [u8; size_of::<TallyKey>()], [u8; size_of::<Tally>()]>,
+    activities: HashMap<MapData, u32, [u8; size_of::<KernelActivity>()]>,
+    handles: HashMap<MapData, [u64; 2], u64>,
+    unbound: HashMap<MapData, [u64; 2], [u8; size_of::<Unbound>()]>,
+    groups: HashMap<MapData, [u64; 2], [u8; size_of::<OpenGroup>()]>,
+}
+
+/// Loads the ledger's program. A kernel that refuses it leaves everything else working.
+pub fn take(object: &[u8], programs: &mut Ebpf) -> Result<(Maps, prober::Parts)> {
+    let uprobes = Uprobes::load(&uprobes::instructions(object, programs)?);
+    let Some(Map::HashMap(job)) = programs.map("JOB") else { anyhow::bail!("no such map") };
+    let job = Map::HashMap(MapData::from_fd(job.fd().as_fd().try_clone_to_owned()?)?);
+    let mut map = |name| -> Result<Map> { programs.take_map(name).context("no such map") };
+    let maps = Maps {
+        ledgers: map("LEDGERS")?.try_into()?,
+        tallies: map("TALLIES")?.try_into()?,
+        activities: map("ACTIVITIES")?.try_into()?,
+        handles: map("HANDLES")?.try_into()?,
+        unbound: map("UNBOUND")?.try_into()?,
+        groups: map("GROUPS")?.try_into()?,
+    };
+    let (notices, entry_points) = (map("NOTICES")?.try_into()?, map("ENTRY_POINTS")?.try_into()?);
+    Ok((maps, prober::Parts { uprobes, notices, job: job.try_into()?, entry_points }))
+}
+
+impl Maps {
+    /// In the order in which they were made.
+    pub fn read(&self) -> Vec<(Token, Reading)> {
+        let mut readings = Table::new();
+        for (token, bytes) in self.ledgers.iter().flatten() {
+            readings.insert(token, Reading { ledger: transmute!(bytes), tallies: Vec::new() });
+        }
+        for (key, tally) in self.tallies.iter().flatten() {
+            let key: TallyKey = transmute!(key);
+            if let Some(reading) = readings.get_mut(&key.token) {
+                reading.tallies.push((key, transmute!(tally)));
+            }
+        }
+        let in_order: BTreeMap<_, _> = readings
+            .into_iter()
+            .map(|(token, reading)| {
+                let KernelLedger { made_at, making, rank, .. } = reading.ledger;
+                ((made_at, making, rank, token), (Token(token), reading))
+            })
+            .collect();
+        in_order.into_values().collect()
+    }
+
+    pub fn activity(&self, Image(image): Image) -> KernelActivity {
+        self.activities.get(&image, 0).map(|bytes| transmute!(bytes)).unwrap_or_default()
+    }
+
+    pub fn remove_ledger(&mut self, Token(token): Token, reading: &Reading) {
+        let _ = self.ledgers.remove(&token);
+        reading.tallies.iter().for_each(|(key, _)| _ = self.tallies.remove(&transmute!(*key)));
+    }
+
+    /// All of an image's but its ledgers.
+    pub fn remove_image(&mut self, Image(image): Image) {
+        fn sweep<V: Pod>(map: &mut HashMap<MapData, [u64; 2], V>, image: u32) {
+            let own: Vec<_> =
+                map.keys().flatten().filter(|key| key[0] == u64::from(image)).collect();
+            own.iter().for_each(|key| _ = map.remove(key));
+        }
+        sweep(&mut self.handles, image);
+        sweep(&mut self.unbound, image);
+        sweep(&mut self.groups, image);
+        let _ = self.activities.remove(&image);
+    }
+}

@@ -1,0 +1,18 @@
+//! The collectives ledger: probes count calls in the kernel, and this samples the counts.
+
+mod functions;
+mod mappings;
+mod maps;
+mod plan;
+mod prober;
+mod readings;
+mod sampler;
+mod symbols;
+mod uprobes;
+
+pub use self::maps::{SIZES, take};
+pub use self::sampler::{Ledgers, Moment};
+pub use self::uprobes::PROGRAM;
+
+/// What loading the ledger gives.
+pub type Loaded = (maps::Maps, prober::Parts);

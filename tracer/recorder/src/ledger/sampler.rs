@@ -1,0 +1,314 @@
+//! Decides when the kernel's counts become events.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::mpsc::{Receiver, Sender};
+
+use ranksnoop_ebpf::{Action, CollectiveRecord, KernelActivity, KernelLedger, Making};
+
+use super::maps::{Maps, Reading, Token};
+use super::prober::{self, Image, News};
+use super::{Loaded, functions, readings};
+use crate::client::Client;
+use crate::now;
+use crate::proc::Handle;
+use ranksnoop_capture::{
+    Activity, Body, Call, Closing, Communicator, CommunicatorId, Event, HostTime, Ledger, Library,
+    Origin, Pid, ProcessId, Rank,
+};
+
+const MILLISECOND: u64 = 1_000_000;
+/// With a sample each second, what has stopped is written within 1.5 s.
+const STOPPED: u64 = 400 * MILLISECOND;
+/// And what moves is written every 4 s.
+const STEADY: u64 = 3500 * MILLISECOND;
+/// How long a mark waits for its ledger to be read.
+const ORPHANED: u64 = 60_000 * MILLISECOND;
+
+/// Why the ledgers are sampled.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moment {
+    Tick,
+    /// Somebody waits for all that has happened.
+    Sync,
+    /// The job is sent a signal at this time.
+    Signal(HostTime),
+    Exit(Pid, HostTime),
+}
+
+struct Owner {
+    pid: Pid,
+    started: u64,
+    process: Option<ProcessId>,
+    has_ended: bool,
+    /// `Probed` waits until the process is in the capture.
+    untold: Vec<(HostTime, Library, Option<ranksnoop_capture::Errno>)>,
+    activity: KernelActivity,
+    /// How often each rank has used each id. `NCCL_COMM_ID` gives every communicator the same.
+    id_uses: HashMap<(u64, i32), u32>,
+}
+
+struct Known {
+    made: Communicator,
+    made_at: HostTime,
+    written: Ledger,
+}
+
+pub struct Ledgers {
+    maps: Maps,
+    adopted: Sender<Handle>,
+    news: Receiver<News>,
+    owners: BTreeMap<Image, Owner>,
+    known: HashMap<Token, Known>,
+    marks: HashMap<Token, Vec<Call>>,
+    count: u32,
+    last_written: HostTime,
+}
+
+impl Ledgers {
+    pub fn start((maps, parts): Loaded, client: Client) -> Self {
+        let (adopted, news) = prober::start(parts, client);
+        let (owners, known, marks) = Default::default();
+        Self { maps, adopted, news, owners, known, marks, count: 0, last_written: HostTime(0) }
+    }
+
+    /// Probes a process that was running before the recording.
+    pub fn adopt(&self, process: Handle) {
+        let _ = self.adopted.send(process);
+    }
+
+    pub fn mark(&mut self, record: &CollectiveRecord) {
+        let call = readings::call(functions::library(record.is_gloo), &record.call);
+        self.marks.entry(Token(record.token)).or_default().push(call);
+    }
+
+    /// `identify` gives the process with a pid and a start time, if the kernel has introduced it.
+    pub fn sample(
+        &mut self,
+        moment: Moment,
+        identify: impl Fn(Pid, u64) -> Option<ProcessId>,
+    ) -> Vec<Event> {
+        self.read_news();
+        let mut out = Vec::new();
+        for owner in self.owners.values_mut() {
+            owner.process = owner.process.or_else(|| identify(owner.pid, owner.started));
+        }
+        let is_exiting = |owner: &Owner| matches!(moment, Moment::Exit(pid, _) if pid == owner.pid);
+        if matches!(moment, Moment::Exit(..)) && !self.owners.values().any(is_exiting) {
+            return out;
+        }
+        // The prober notices an exit too, and may do so before its record is read.
+        let is_over =
+            |owner: &Owner| is_exiting(owner) || owner.has_ended && moment == Moment::Tick;
+        let over: HashSet<Image> =
+            self.owners.iter().filter(|(_, owner)| is_over(owner)).map(|(id, _)| *id).collect();
+        self.tell_probed(&mut out);
+        let readings = self.maps.read();
+        let is_last =
+            |ledger: &KernelLedger| ledger.closed_at != 0 || over.contains(&Image(ledger.image));
+        for (token, Reading { ledger, .. }) in &readings {
+            // A Gloo group's constructor names it at once, unless its store is of an unknown kind.
+            let is_unnamed = ledger.making == Making::Constructing as u8 && ledger.entered == 0;
+            if !is_unnamed || is_last(ledger) || now().0 > ledger.made_at + STEADY {
+                self.announce(*token, ledger, &readings, &mut out);
+            }
+        }
+        self.write_changes(moment, &readings, !over.is_empty(), &mut out);
+        for (token, reading) in readings.iter().filter(|(_, reading)| is_last(&reading.ledger)) {
+            out.extend(self.close(*token, reading));
+        }
+        for image in over {
+            self.owners.remove(&image);
+            self.maps.remove_image(image);
+        }
+        self.marks.retain(|token, calls| {
+            self.known.contains_key(token) || calls.iter().any(|c| now().0 < c.at.0 + ORPHANED)
+        });
+        out
+    }
+
+    fn read_news(&mut self) {
+        for news in self.news.try_iter() {
+            match news {
+                News::Began { image, pid, started } => {
+                    let (process, has_ended, untold, activity, id_uses) = Default::default();
+                    let owner =
+                        Owner { pid, started, process, has_ended, untold, activity, id_uses };
+                    self.owners.insert(image, owner);
+                }
+                News::Probed { image, library, refused, at } => {
+                    if let Some(owner) = self.owners.get_mut(&image) {
+                        owner.untold.push((at, library, refused));
+                    }
+                }
+                News::Ended(image) => {
+                    self.owners.entry(image).and_modify(|owner| owner.has_ended = true);
+                }
+            }
+        }
+    }
+
+    fn tell_probed(&mut self, out: &mut Vec<Event>) {
+        for owner in self.owners.values_mut() {
+            let Some(process) = owner.process else { continue };
+            for (t, library, refused) in owner.untold.drain(..) {
+                out.push(Event { t, body: Body::Probed { process, library, refused } });
+            }
+        }
+    }
+
+    fn announce(
+        &mut self,
+        token: Token,
+        ledger: &KernelLedger,
+        all: &[(Token, Reading)],
+        out: &mut Vec<Event>,
+    ) -> Option<()> {
+        if self.known.contains_key(&token) {
+            return None;
+        }
+        let owner = self.owners.get_mut(&Image(ledger.image))?;
+        let (process, making) = (owner.process?, zerocopy::try_transmute!(ledger.making).ok()?);
+        let origin = match making {
+            Making::Unseen | Making::Constructing => None,
+            Making::Id => {
+                let id = readings::id_hash(&ledger.name);
+                let uses = owner.id_uses.entry((id, ledger.rank)).or_default();
+                *uses += 1;
+                let hash = readings::hash(&[&id.to_le_bytes(), &uses.to_le_bytes()]);
+                Some(Origin::Id { hash })
+            }
+            Making::Together => Some(Origin::Id { hash: ledger.parent }),
+            // The splits of an unseen parent were not counted from its first.
+            Making::Split => {
+                let parent = self.known.get(&Token(ledger.parent)).map(|parent| &parent.made);
+                parent.filter(|parent| parent.origin != Origin::Unseen).map(|parent| {
+                    let (number, colour, key) = (ledger.split_number, ledger.size, ledger.rank);
+                    Origin::Split { parent: parent.communicator, number, colour, key }
+                })
+            }
+            Making::Store => {
+                readings::store_prefix(&ledger.name).map(|prefix| Origin::Store { prefix })
+            }
+        };
+        let is_placed = !matches!(making, Making::Unseen | Making::Split);
+        let number = |value: i32| u32::try_from(value).ok().filter(|_| is_placed);
+        self.count += 1;
+        let made = Communicator {
+            communicator: CommunicatorId(self.count),
+            process,
+            library: functions::library(ledger.is_gloo),
+            origin: origin.unwrap_or(Origin::Unseen),
+            rank: number(ledger.rank).map(Rank),
+            size: number(ledger.size),
+        };
+        if making == Making::Unseen && made.library == Library::Nccl {
+            self.doubt_the_unused(ledger, all, out);
+        }
+        let (communicator, made_at) = (made.communicator, HostTime(ledger.made_at));
+        out.push(Event { t: made_at, body: Body::Communicator(made.clone().into()) });
+        let written = Ledger { communicator, latest: Vec::new(), exchanges: Vec::new() };
+        self.known.insert(token, Known { made, made_at, written });
+        Some(())
+    }
+
+    /// A handle that no making led to may be that of one whose handle was moved before it was
+    /// read. That communicator would seem never to be called.
+    fn doubt_the_unused(
+        &mut self,
+        unseen: &KernelLedger,
+        all: &[(Token, Reading)],
+        out: &mut Vec<Event>,
+    ) {
+        for (token, Reading { ledger, tallies }) in all {
+            if (ledger.image, ledger.is_gloo) == (unseen.image, unseen.is_gloo)
+                && (ledger.entered, ledger.closed_at, tallies.len()) == (0, 0, 0)
+                && let Some(Known { made, made_at, .. }) = self.known.get_mut(token)
+                && !matches!(made.origin, Origin::Unseen | Origin::Split { colour: ..0, .. })
+            {
+                made.origin = Origin::Unseen;
+                out.push(Event { t: *made_at, body: Body::Communicator(made.clone().into()) });
+            }
+        }
+    }
+
+    /// Writes all that has changed or nothing, so that a host's ledgers are of one moment.
+    fn write_changes(
+        &mut self,
+        moment: Moment,
+        readings: &[(Token, Reading)],
+        has_ending: bool,
+        out: &mut Vec<Event>,
+    ) {
+        let mut ledgers = Vec::new();
+        for (token, reading) in readings {
+            let Some(Known { made, written, .. }) = self.known.get(token) else { continue };
+            let ledger = readings::since(written, readings::ledger(made.communicator, reading));
+            if ledger != *written {
+                let closed = readings::time(reading.ledger.closed_at);
+                ledgers.push((*token, readings::last_moved(&ledger), closed, ledger));
+            }
+        }
+        let mut activities = Vec::new();
+        for (image, owner) in &self.owners {
+            let activity = KernelActivity { first_communicator: 0, ..self.maps.activity(*image) };
+            if activity != owner.activity && owner.process.is_some() {
+                let last = activity.graph_launch.max(activity.send_wait).max(activity.receive_wait);
+                activities.push((*image, readings::time(last), activity));
+            }
+        }
+        let (t, moves) = (now(), ledgers.iter().map(|one| one.1));
+        let mut moves = moves.chain(activities.iter().map(|one| one.1)).peekable();
+        let is_due = moment != Moment::Tick
+            || has_ending
+            || t.0 >= self.last_written.0 + STEADY
+            || readings.iter().any(|(_, reading)| reading.ledger.closed_at != 0);
+        if moves.peek().is_some() && (is_due || moves.flatten().any(|last| t.0 >= last.0 + STOPPED))
+        {
+            self.last_written = t;
+        } else {
+            (ledgers, activities) = (Vec::new(), Vec::new());
+        }
+        // What has not moved since a signal or an exit was already so just before it.
+        let stamp = |last: Option<HostTime>| match moment {
+            Moment::Signal(at) | Moment::Exit(_, at) if last < Some(at) => HostTime(at.0 - 1),
+            _ => t,
+        };
+        for (token, last, closed, ledger) in ledgers {
+            self.known.entry(token).and_modify(|known| known.written = ledger.clone());
+            let t = closed.map_or(stamp(last), |closed| HostTime(closed.0 - 1));
+            out.push(Event { t, body: Body::Ledger(ledger.into()) });
+        }
+        for (image, last, activity) in activities {
+            let Some(owner) = self.owners.get_mut(&image) else { continue };
+            owner.activity = activity;
+            let body = owner.process.map(|process| {
+                Body::Activity(Activity {
+                    process,
+                    last_graph_launch: readings::time(activity.graph_launch),
+                    last_send_wait: readings::time(activity.send_wait),
+                    last_receive_wait: readings::time(activity.receive_wait),
+                })
+            });
+            out.extend(body.map(|body| Event { t: stamp(last), body }));
+        }
+        for (token, waiting) in &mut self.marks {
+            let Some(Known { written, .. }) = self.known.get(token) else { continue };
+            let issued = written.latest.last().map_or(0, |call| call.number);
+            let mut calls: Vec<_> = waiting.extract_if(.., |call| call.number <= issued).collect();
+            calls.sort_by_key(|call| call.number);
+            if let Some(last) = calls.last().map(|call| call.at) {
+                let body = Body::Marks { communicator: written.communicator, calls };
+                out.push(Event { t: stamp(Some(last)), body });
+            }
+        }
+    }
+
+    fn close(&mut self, token: Token, reading: &Reading) -> Option<Event> {
+        self.maps.remove_ledger(token, reading);
+        let communicator = self.known.remove(&token)?.made.communicator;
+        let is_abort = reading.ledger.closed_by == Action::Abort as u8;
+        let by = if is_abort { Closing::Abort } else { Closing::Destroy };
+        let t = readings::time(reading.ledger.closed_at)?;
+        Some(Event { t, body: Body::Closed { communicator, by } })
+    }
+}
