@@ -7,7 +7,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::net::IpAddr;
 
-use super::{Body, Change, Event, HostTime, Message, Netns, ProcessId, SocketId};
+use super::{
+    Body, Change, CommunicatorId, Event, HostTime, Message, Netns, Origin, ProcessId, SocketId,
+};
 
 /// Of the closed sockets and ended processes that told nobody an address, so many of the first
 /// stay, and as many of the latest.
@@ -32,6 +34,9 @@ enum Series {
     Xids,
     Process(ProcessId, Reading),
     Socket(SocketId, Reading),
+    Activity(ProcessId),
+    Making(CommunicatorId),
+    Communicator(CommunicatorId, Reading),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,16 +53,30 @@ const READINGS: [Reading; 5] =
     [Reading::Life, Reading::Latest, Reading::Repeated, Reading::Talk, Reading::Stack];
 
 impl Series {
+    fn outlasts_a_stop(self) -> bool {
+        matches!(
+            self,
+            Self::Socket(_, Reading::Latest)
+                | Self::Communicator(_, Reading::Latest)
+                | Self::Activity(_)
+                | Self::Process(_, Reading::Stack)
+                | Self::Rdma(_)
+        )
+    }
+
     /// How many of its first events stay, and how many of its latest.
     fn ends(self) -> (usize, usize) {
         match self {
-            Self::Ticks | Self::Traffic(..) => (0, 1),
+            Self::Ticks | Self::Traffic(..) | Self::Making(_) => (0, 1),
+            Self::Activity(_) | Self::Communicator(_, Reading::Latest) => (0, 1),
             // Its first one places it among the hosts.
             Self::Host(_) => (1, 1),
             Self::PortUse(_) | Self::Xids => (64, 64),
             Self::Rdma(_) => (1, 2),
             Self::Process(_, Reading::Talk) => (256, 64),
-            Self::Process(_, reading) | Self::Socket(_, reading) => match reading {
+            Self::Process(_, reading)
+            | Self::Socket(_, reading)
+            | Self::Communicator(_, reading) => match reading {
                 Reading::Life => (usize::MAX, 0),
                 Reading::Latest => (1, 2),
                 Reading::Repeated => (64, 64),
@@ -65,13 +84,6 @@ impl Series {
                 Reading::Stack => (0, 4),
             },
         }
-    }
-
-    fn outlasts_a_stop(self) -> bool {
-        matches!(
-            self,
-            Self::Socket(_, Reading::Latest) | Self::Process(_, Reading::Stack) | Self::Rdma(_)
-        )
     }
 }
 
@@ -113,7 +125,10 @@ pub struct Digest {
     /// Those that have told or been told an address, which makes them part of a group's history.
     lasting_sockets: HashSet<SocketId>,
     lasting_processes: HashSet<ProcessId>,
+    /// Those that have been split, and so give others their identity.
+    lasting_communicators: HashSet<CommunicatorId>,
     closed: Closed<SocketId>,
+    destroyed: Closed<CommunicatorId>,
     ended: Closed<ProcessId>,
     retired: Option<Retired>,
 }
@@ -142,6 +157,23 @@ impl Digest {
                     READINGS
                         .into_iter()
                         .for_each(|reading| self.retire(Series::Process(oldest, reading)));
+                    self.retire(Series::Activity(oldest));
+                }
+            }
+            Body::Communicator(made) => {
+                self.lasting_processes.insert(made.process);
+                if let Origin::Split { parent, .. } = made.origin {
+                    self.lasting_communicators.insert(parent);
+                }
+            }
+            Body::Closed { communicator, .. }
+                if !self.lasting_communicators.remove(communicator) =>
+            {
+                if let Some((oldest, _)) = self.destroyed.push(*communicator, event.t) {
+                    READINGS
+                        .into_iter()
+                        .for_each(|reading| self.retire(Series::Communicator(oldest, reading)));
+                    self.retire(Series::Making(oldest));
                 }
             }
             _ => {}
@@ -221,15 +253,21 @@ fn series_of(body: &Body) -> Option<Series> {
         Body::PortUse { netns, .. } => Series::PortUse(*netns),
         Body::Traffic(traffic) => Series::Traffic(traffic.netns, traffic.from, traffic.to),
         Body::Process(facts) => Series::Process(facts.process, Reading::Latest),
-        Body::Exit { process, .. } | Body::Threads { process, .. } => {
-            Series::Process(*process, Reading::Life)
-        }
+        Body::Exit { process, .. }
+        | Body::Threads { process, .. }
+        | Body::Probed { process, .. } => Series::Process(*process, Reading::Life),
         Body::Signal { process, .. } | Body::NoDescriptor { process, .. } => {
             Series::Process(*process, Reading::Repeated)
         }
         Body::Stack(stack) => Series::Process(stack.process, Reading::Stack),
         Body::Rdma { netns, .. } => Series::Rdma(*netns),
         Body::Xid { .. } => Series::Xids,
+        Body::Activity(activity) => Series::Activity(activity.process),
+        Body::Communicator(made) => Series::Making(made.communicator),
+        Body::Ledger(ledger) => Series::Communicator(ledger.communicator, Reading::Latest),
+        Body::Marks { communicator, .. } | Body::Closed { communicator, .. } => {
+            Series::Communicator(*communicator, Reading::Life)
+        }
         Body::Lookup(lookup) => Series::Process(lookup.process, Reading::Talk),
         Body::Socket { socket, change } => Series::Socket(
             *socket,
@@ -247,7 +285,7 @@ fn series_of(body: &Body) -> Option<Series> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Bytes, Direction, LossStage, StoreOp};
+    use crate::{Bytes, Direction, LaunchId, Ledger, LossStage, StoreOp};
 
     fn digest(bodies: impl Iterator<Item = Body>) -> Digest {
         let mut digest = Digest::default();
@@ -301,6 +339,17 @@ mod tests {
         let kept = digest(stacks().chain([stop]).chain(stacks()));
         let times = Vec::from_iter(kept.events().map(|event| event.t.0));
         assert_eq!(times, [96, 97, 98, 99, 100, 197, 198, 199, 200]);
+    }
+
+    #[test]
+    fn a_ledger_replaces_all_before_it_but_the_last_before_a_stop() {
+        let ledger = || {
+            let (communicator, latest, exchanges) = (CommunicatorId(1), Vec::new(), Vec::new());
+            Body::Ledger(Ledger { communicator, latest, exchanges }.into())
+        };
+        let timeout = Body::Timeout { launch: LaunchId(1) };
+        let kept = digest([ledger(), ledger(), timeout, ledger(), ledger(), ledger()].into_iter());
+        assert_eq!(Vec::from_iter(kept.events().map(|event| event.t.0)), [1, 2, 5]);
     }
 
     #[test]
