@@ -157,6 +157,23 @@ fn a_rank_is_read_soon_after_it_stalls_and_not_while_the_job_moves() {
 }
 
 #[test]
+fn without_a_ledger_the_sockets_tell_whether_a_rank_moves() {
+    let lab = Lab::new(1);
+    let steps = ["init", "work"];
+    let mut job = [0, 1].map(|rank| lab.spawn(0, Program::train(rank, 2, &steps)));
+    job[0].wait_for("at work");
+    let attachment = lab.attachment(&["--pid", &job[0].pid().to_string(), "--duration", "170"]);
+    let _attached = lab.spawn(0, attachment.under(&[PYTHON, &in_tests("programs/without_bpf.py")]));
+    let ticks = || events(&lab).iter().filter(|event| event.body == Body::Tick).count();
+    wait_until("it has worked", || ticks() >= 12, String::new);
+    assert_eq!(stacks(&lab).len(), 2, "{:#?}", stacks(&lab));
+    let _peer = support::steering::Stopped::new(job[1].pid());
+    wait_until("it is read again", || stacks(&lab).len() >= 4, String::new);
+    let (_, stack) = &stacks(&lab)[3];
+    assert_eq!((&*stack.frames[0].function, stack.is_working), ("all_reduce", false));
+}
+
+#[test]
 fn each_python_is_read_without_being_woken() {
     for python in provided("RANKSNOOP_TEST_PYTHONS") {
         let (lab, python) = (Lab::new(1), python.to_str().unwrap());
@@ -281,6 +298,24 @@ fn a_reader_is_the_jobs_user_before_it_reads_and_never_traces() {
         let last = before.lines().rfind(|line| line.starts_with("capset")).unwrap();
         assert!(!last.replace("CAP_SYS_PTRACE", "").contains("<<CAP_"), "{last}");
     }
+}
+
+#[test]
+fn a_reader_that_hangs_is_killed_and_holds_nothing_up() {
+    let lab = Lab::new(1);
+    add_user(&lab);
+    let mut rank = lab.spawn(0, as_ada(&lab, adas_rank(&lab)));
+    let (pid, log) = (pid_of(&mut rank, "among_threads").to_string(), lab.path("calls"));
+    let stop = ["-e", "trace=process_vm_readv", "-e", "inject=process_vm_readv:signal=SIGSTOP"];
+    let strace = [&["strace", "-f", "-o", &log][..], &stop].concat();
+    let _attached = lab.spawn(0, lab.attachment(&["--pid", &pid]).under(&strace));
+    let calls = || std::fs::read_to_string(&log).unwrap_or_default();
+    wait_until("it is killed", || calls().contains("killed by SIGKILL"), calls);
+    wait_until("the state is told", || !stacks(&lab).is_empty(), String::new);
+    let (_, stack) = &stacks(&lab)[0];
+    assert_eq!((&stack.frames[..], stack.state), (&[][..], Futex));
+    let before = events(&lab).into_iter().take_while(|event| !matches!(event.body, Body::Stack(_)));
+    assert!(before.filter(|event| event.body == Body::Tick).count() >= 4);
 }
 
 #[test]

@@ -335,7 +335,7 @@ mod tests {
     #[test]
     fn the_latest_stacks_stay_and_those_before_a_stop() {
         let stacks = || std::iter::repeat_n(crate::stack::example(), 100);
-        let stop = Body::Timeout { launch: crate::LaunchId(1) };
+        let stop = Body::Timeout { launch: LaunchId(1) };
         let kept = digest(stacks().chain([stop]).chain(stacks()));
         let times = Vec::from_iter(kept.events().map(|event| event.t.0));
         assert_eq!(times, [96, 97, 98, 99, 100, 197, 198, 199, 200]);

@@ -167,3 +167,36 @@ impl Progress {
         self.processes.get(&process).is_some_and(|signs| signs.has_old_connection)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+    use ranksnoop_capture::{Message, StoreOp};
+
+    #[test]
+    fn data_between_peers_is_progress_and_polls_and_keep_alives_are_not() {
+        let (process, second) = (ProcessId(1), |count: u64| HostTime(count * 1_000_000_000));
+        let hello = |channel| Message::NcclHello { channel, communicator: None };
+        let poll = Message::StoreRequest { op: StoreOp::Check, keys: Vec::new(), key_count: 1 };
+        for (message, moved) in [
+            (Message::GlooHello, Some(9)),
+            (hello(NcclChannel::Data), Some(9)),
+            (hello(NcclChannel::Ras), None),
+            (poll, Some(1)),
+        ] {
+            let mut progress = Progress::default();
+            progress.processes.insert(process, Signs::default());
+            let change = Change::Message { process, direction: Direction::Sent, message };
+            progress.note_socket(SocketId(1), &change, second(1));
+            progress.note_socket(SocketId(1), &change, second(2));
+            let mut info = TcpInfo::new_zeroed();
+            info.bytes_acked = 48;
+            for at in [9, 12] {
+                progress.count(second(at), [(SocketId(1), info)].into_iter());
+            }
+            assert_eq!(progress.latest(process), moved.map(second), "{change:?}");
+        }
+    }
+}
