@@ -85,7 +85,7 @@ def load_slowly():
 def start_helper():
     import subprocess
 
-    subprocess.run([sys.executable, __file__, "read_next_shard"])
+    subprocess.run([sys.executable, __file__, "read_next_shard"], check=True)
 
 
 def synchronise():
@@ -106,7 +106,7 @@ def backward():
 
     threading.Thread(target=engine).start()
     code = "import threading; lock = threading.Lock(); lock.acquire(); lock.acquire()"
-    exec(compile(code, "/site-packages/torch/autograd/graph.py", "exec"))
+    exec(compile(code, "/site-packages/torch/autograd/graph.py", "exec"))  # noqa: S102
 
 
 def join(ways):
