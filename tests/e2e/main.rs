@@ -17,6 +17,7 @@ mod guests;
 mod healthy;
 mod html;
 mod identity;
+mod ledger;
 mod limits;
 mod loopback;
 mod loss;

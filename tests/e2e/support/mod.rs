@@ -6,6 +6,7 @@ pub mod browser;
 pub mod cluster;
 pub mod guest;
 mod lab;
+pub mod ledgers;
 #[path = "../../../tracer/src/lab/network.rs"]
 pub mod network;
 mod outcome;

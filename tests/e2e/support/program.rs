@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{MASTER, PYTHON, RANKSNOOP, in_tests, torch};
+use super::{Lab, MASTER, PYTHON, RANKSNOOP, in_tests, provided, torch};
 
 #[derive(Clone, Default)]
 pub struct Program {
@@ -21,6 +21,33 @@ impl Program {
             "-uc",
             &format!("import os, select, signal, socket, sys, time\n{code}"),
         ])
+    }
+
+    /// Python on real libnccl, with tests/programs/double.py as `double` and its rank as `rank`.
+    pub fn on_double(library: &Path, rank: usize, code: &str) -> Self {
+        Self::python(&format!("import double\nrank = {rank}\n{code}"))
+            .with_nccl(library, rank)
+            .env("PYTHONPATH", in_tests("programs"))
+            .env("PYTHONDONTWRITEBYTECODE", 1)
+    }
+
+    /// Python with PyTorch's real NCCL backend on the double, for a test in a module `rehearsal`.
+    pub fn on_torch_nccl(lab: &Lab, rank: usize, world_size: usize, code: &str) -> Self {
+        let prefix = provided("RANKSNOOP_TEST_TORCH_CUDA").remove(0);
+        let (double, driver) = (double(), lab.path("driver"));
+        let library = lab.sh(
+            0,
+            &format!(
+                "mkdir -p {driver}; ln -sf {double} {driver}/libcuda.so.1
+             ls {}/lib/python*/site-packages/nvidia/nccl/lib/libnccl.so.2",
+                prefix.display()
+            ),
+        );
+        let mut arguments = Self::python(code).arguments;
+        arguments[0] = format!("{}/bin/python", prefix.display());
+        Self { arguments, ..Self::train(rank, world_size, &[]) }
+            .with_nccl(Path::new(library.trim()), rank)
+            .under(&["env", &format!("LD_PRELOAD={double}"), &format!("LD_LIBRARY_PATH={driver}")])
     }
 
     /// One PyTorch rank, started by hand.
@@ -62,11 +89,10 @@ impl Program {
 
     /// With what real libnccl needs to run on the test double. `host_id` tells NCCL's hosts apart.
     pub fn with_nccl(self, library: &Path, host_id: usize) -> Self {
-        let double = Path::new(RANKSNOOP).with_file_name("libnccl_double.so");
         let off = ["NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE", "NCCL_NVLS_ENABLE"];
         off.into_iter()
             .fold(self, |program, name| program.env(name, 0))
-            .env("NCCL_DOUBLE", double.display())
+            .env("NCCL_DOUBLE", double())
             .env("NCCL_DOUBLE_REAL", library.display())
             .env("NCCL_TOPO_FILE", in_tests("programs/topology.xml"))
             .env("NCCL_HOSTID", format!("host{host_id}"))
@@ -74,6 +100,10 @@ impl Program {
             .env("NCCL_MAX_NCHANNELS", 2)
             .env("NCCL_DEBUG", "WARN")
     }
+}
+
+fn double() -> String {
+    Path::new(RANKSNOOP).with_file_name("libnccl_double.so").display().to_string()
 }
 
 pub fn squatter(port: u16) -> Program {

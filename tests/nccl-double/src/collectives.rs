@@ -1,113 +1,182 @@
-//! NCCL's collectives as its manual defines them, on f32. Ranks exchange their inputs as files.
-//!
-//! `NCCL_DOUBLE_CORRUPT=N` spoils one element of the last rank's Nth result, and
-//! `NCCL_DOUBLE_HANG=N` makes that call never return.
+//! NCCL's collectives, sends, receives and groups, and what each waits for on a GPU.
 
-use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::driver::checked;
+use crate::board::{Board, Cell};
+use crate::communicators::{self, Communicator, hash};
+use crate::real::{IS_INSIDE, real, take_over_work};
+use crate::{data, driver, streams};
 
-const FLOAT32: i32 = 7;
-const SUM: i32 = 0;
-
-struct Group {
-    folder: PathBuf,
-    rank: usize,
-    size: usize,
+#[derive(Clone, Copy, PartialEq, Hash)]
+pub enum Kind {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    Broadcast { root: usize },
+    Reduce { root: usize },
 }
 
-static GROUP: OnceLock<Group> = OnceLock::new();
-static CALLS: AtomicUsize = AtomicUsize::new(0);
-
-pub fn join(id: &[u8], rank: usize, size: usize) {
-    let mut hash = DefaultHasher::new();
-    id.hash(&mut hash);
-    let folder = std::env::temp_dir().join(format!("collectives-{:x}", hash.finish()));
-    GROUP.get_or_init(|| Group { folder, rank, size });
+#[derive(Clone, Copy)]
+pub struct Collective {
+    pub kind: Kind,
+    pub from: usize,
+    pub to: usize,
+    pub count: usize,
+    pub element: i32,
+    pub reduction: i32,
 }
 
-fn group() -> &'static Group {
-    GROUP.get().expect("ncclCommInitRank comes first")
+#[derive(Clone, Copy)]
+enum Work {
+    Collective(Collective),
+    Send { to: usize },
+    Receive { from: usize },
 }
 
-/// Shares `count` elements at `from`, and writes at `to` what `compute` makes of everybody's.
-fn collective(
-    from: usize,
-    count: usize,
-    kind: i32,
-    to: usize,
-    compute: impl Fn(Vec<Vec<f32>>) -> Vec<f32>,
-) -> i32 {
-    assert_eq!(kind, FLOAT32);
-    let (Group { folder, rank, size }, call) = (group(), CALLS.fetch_add(1, Ordering::Relaxed));
-    let planted = |name| rank + 1 == *size && std::env::var(name) == Ok(call.to_string());
-    while planted("NCCL_DOUBLE_HANG") {
-        std::thread::park();
-    }
-    let file = |rank: usize| folder.join(format!("{call}-{rank}"));
-    let own = unsafe { std::slice::from_raw_parts(checked(from, 4 * count), 4 * count) };
-    let draft = file(*rank).with_extension("new");
-    fs::create_dir_all(folder)
-        .and_then(|()| fs::write(&draft, own))
-        .and_then(|()| fs::rename(&draft, file(*rank)))
-        .expect("a writable TMPDIR");
-    let input_of = |rank| loop {
-        match fs::read(file(rank)) {
-            Ok(bytes) => {
-                break bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect();
-            }
-            Err(_) => std::thread::sleep(Duration::from_millis(1)),
+#[derive(Clone)]
+pub struct Operation {
+    communicator: Arc<Communicator>,
+    work: Work,
+    /// Among those that count in the same cell, from 1.
+    number: u64,
+    has_begun: bool,
+}
+
+thread_local! {
+    /// The depth of this thread's open group, and its operations by stream.
+    static GROUP: RefCell<(u32, BTreeMap<usize, Vec<Operation>>)> = RefCell::default();
+}
+
+pub fn is_planted(variable: &str, board: &Board, number: u64) -> bool {
+    board.rank + 1 == board.size && std::env::var(variable) == Ok((number - 1).to_string())
+}
+
+impl Operation {
+    fn cell(&self) -> Cell {
+        match self.work {
+            Work::Collective(_) => Cell::Collectives,
+            Work::Send { to } => Cell::SendsTo(to),
+            Work::Receive { from } => Cell::ReceivesFrom(from),
         }
-    };
-    let mut result = compute((0..*size).map(input_of).collect());
-    if planted("NCCL_DOUBLE_CORRUPT") {
-        *result.last_mut().expect("an element") += 1.0;
     }
-    unsafe { checked(to, 4 * result.len()).copy_from(result.as_ptr().cast(), 4 * result.len()) };
-    0
+
+    /// Each replay of a graph takes new numbers.
+    pub fn take_number(&mut self) {
+        let mut launched = self.communicator.launched.lock().expect("no panic");
+        self.number = *launched.entry(self.cell()).and_modify(|count| *count += 1).or_insert(1);
+    }
+
+    /// Returns whether it has finished.
+    pub fn advance(&mut self) -> bool {
+        let (communicator, number) = (self.communicator.clone(), self.number);
+        let board = communicator.board();
+        let (peer, matching) = match self.work {
+            _ if communicator.is_aborted.load(Relaxed) => return true,
+            Work::Collective(call) => return self.advance_collective(&call),
+            Work::Send { to } => (to, Cell::ReceivesFrom(board.rank)),
+            Work::Receive { from } => (from, Cell::SendsTo(board.rank)),
+        };
+        if board.read(board.rank, self.cell()) < number {
+            board.write(self.cell(), number);
+        }
+        board.read(peer, matching) >= number
+    }
+
+    fn advance_collective(&mut self, call: &Collective) -> bool {
+        let (board, number) = (self.communicator.board(), self.number);
+        let signature = hash((call.kind, call.count, call.element));
+        if self.communicator.finished_collectives.load(Relaxed) + 1 != number
+            || is_planted("NCCL_DOUBLE_HANG", board, number)
+        {
+            return false;
+        }
+        if !std::mem::replace(&mut self.has_begun, true) {
+            if driver::has_memory() {
+                data::share(board, number, call);
+            }
+            board.write(Cell::Signature(number), signature);
+            board.write(Cell::Collectives, number);
+        }
+        let has_come = |rank| {
+            board.read(rank, Cell::Collectives) >= number
+                && (board.read(rank, Cell::Signature(number)) == signature
+                    || std::env::var_os("NCCL_DOUBLE_LENIENT").is_some())
+        };
+        if !(0..board.size).filter(|rank| *rank != board.rank).all(has_come) {
+            return false;
+        }
+        if driver::has_memory() {
+            data::compute(board, number, call);
+        }
+        self.communicator.finished_collectives.store(number, Relaxed);
+        true
+    }
 }
 
-fn sum(inputs: &[Vec<f32>], reduction: i32) -> Vec<f32> {
-    assert_eq!(reduction, SUM);
-    (0..inputs[0].len()).map(|index| inputs.iter().map(|input| input[index]).sum()).collect()
+fn submit(work: Work, handle: usize, stream: usize) {
+    let communicator = communicators::open(handle);
+    let operation = Operation { communicator, work, number: 0, has_begun: false };
+    GROUP.with_borrow_mut(|(depth, held)| match depth {
+        0 => streams::launch(stream, vec![operation]),
+        _ => held.entry(stream).or_default().push(operation),
+    });
+}
+
+/// Each function takes a communicator and a stream after the arguments that are listed.
+macro_rules! operations {
+    ($($name:ident($($argument:ident: $kind:ty),*) => $work:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $kind,)* handle: usize, stream: usize) -> i32 {
+            take_over_work();
+            let status = real!($name($($argument: $kind,)* handle: usize, stream: usize));
+            if status.unwrap_or(0) == 0 && !IS_INSIDE.get() {
+                submit($work, handle, stream);
+            }
+            status.unwrap_or(0)
+        }
+    )*};
+}
+
+fn collective(kind: Kind, [from, to]: [usize; 2], count: usize, element: i32, op: i32) -> Work {
+    Work::Collective(Collective { kind, from, to, count, element, reduction: op })
+}
+
+operations! {
+    ncclAllReduce(from: usize, to: usize, count: usize, element: i32, op: i32) =>
+        collective(Kind::AllReduce, [from, to], count, element, op);
+    ncclAllGather(from: usize, to: usize, count: usize, element: i32) =>
+        collective(Kind::AllGather, [from, to], count, element, 0);
+    ncclReduceScatter(from: usize, to: usize, count: usize, element: i32, op: i32) =>
+        collective(Kind::ReduceScatter, [from, to], count, element, op);
+    ncclBroadcast(from: usize, to: usize, count: usize, element: i32, root: i32) =>
+        collective(Kind::Broadcast { root: root as usize }, [from, to], count, element, 0);
+    ncclBcast(buffer: usize, count: usize, element: i32, root: i32) =>
+        collective(Kind::Broadcast { root: root as usize }, [buffer; 2], count, element, 0);
+    ncclReduce(from: usize, to: usize, count: usize, element: i32, op: i32, root: i32) =>
+        collective(Kind::Reduce { root: root as usize }, [from, to], count, element, op);
+    ncclSend(from: usize, count: usize, element: i32, peer: i32) =>
+        Work::Send { to: peer as usize };
+    ncclRecv(to: usize, count: usize, element: i32, peer: i32) =>
+        Work::Receive { from: peer as usize };
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclAllReduce(
-    from: usize,
-    to: usize,
-    count: usize,
-    kind: i32,
-    reduction: i32,
-) -> i32 {
-    collective(from, count, kind, to, |inputs| sum(&inputs, reduction))
+extern "C" fn ncclGroupStart() -> i32 {
+    GROUP.with_borrow_mut(|(depth, _)| *depth += 1);
+    real!(ncclGroupStart()).unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclAllGather(from: usize, to: usize, sent: usize, kind: i32) -> i32 {
-    collective(from, sent, kind, to, |inputs| inputs.concat())
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclReduceScatter(
-    from: usize,
-    to: usize,
-    received: usize,
-    kind: i32,
-    reduction: i32,
-) -> i32 {
-    let Group { rank, size, .. } = group();
-    collective(from, received * size, kind, to, |inputs| {
-        sum(&inputs, reduction)[rank * received..][..received].into()
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclBroadcast(from: usize, to: usize, count: usize, kind: i32, root: i32) -> i32 {
-    collective(from, count, kind, to, |inputs| inputs[root as usize].clone())
+extern "C" fn ncclGroupEnd() -> i32 {
+    let status = real!(ncclGroupEnd()).unwrap_or(0);
+    GROUP.with_borrow_mut(|(depth, held)| {
+        *depth -= 1;
+        if *depth == 0 {
+            std::mem::take(held).into_iter().for_each(|(stream, all)| streams::launch(stream, all));
+        }
+    });
+    status
 }

@@ -13,6 +13,11 @@ fn gpus() -> i32 {
     std::env::var("NCCL_DOUBLE_GPUS").map_or(1, |count| count.parse().expect("a number"))
 }
 
+/// Other callers' buffers may be anything, and are left alone.
+pub fn has_memory() -> bool {
+    !ALLOCATIONS.lock().expect("no panic").is_empty()
+}
+
 /// The address, once it is certain that `bytes` from there lie within one allocation.
 pub fn checked(address: usize, bytes: usize) -> *mut u8 {
     let allocations = ALLOCATIONS.lock().expect("no panic");
@@ -24,14 +29,14 @@ pub fn checked(address: usize, bytes: usize) -> *mut u8 {
     address as *mut u8
 }
 
-crate::nvml::answer!(0; cuCtxSetCurrent cuCtxSynchronize cuStreamSynchronize);
+crate::nvml::answer!(0; cuCtxSetCurrent);
 crate::nvml::answer!(if gpus() == 0 { NO_DEVICE } else { 0 }; cuInit);
 crate::nvml::write_out! {
     cuDeviceGetCount(=> count: i32 = gpus());
     cuDevicePrimaryCtxRetain(=> context: usize = 1);
     cuDevicePrimaryCtxGetState(_device, => flags: u32 = 0, active: i32 = 1);
     cuCtxGetCurrent(=> context: usize = 1);
-    cuStreamCreate(=> stream: usize = 1);
+    cuStreamCreate(=> stream: usize = crate::runtime::new_handle());
 }
 
 #[unsafe(no_mangle)]

@@ -1,7 +1,7 @@
 //! A CUDA runtime with one device, whose memory is the host's.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 const NOT_SUPPORTED: i32 = 801;
 const VERSION: i32 = 12040;
@@ -39,7 +39,7 @@ pub fn replacement(name: &str) -> *const () {
     }
 }
 
-extern "C" fn returns<const STATUS: i32>() -> i32 {
+pub extern "C" fn returns<const STATUS: i32>() -> i32 {
     STATUS
 }
 
@@ -91,8 +91,13 @@ unsafe extern "C" fn same_pointer(out: *mut usize, pointer: usize) -> i32 {
     0
 }
 
+pub fn new_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(0x10, Ordering::Relaxed)
+}
+
 unsafe extern "C" fn handle(out: *mut usize) -> i32 {
-    unsafe { same_pointer(out, 0x1000) }
+    unsafe { same_pointer(out, new_handle()) }
 }
 
 unsafe extern "C" fn not_capturing(_stream: usize, status: *mut i32) -> i32 {

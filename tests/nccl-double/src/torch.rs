@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use crate::nvml::write_out;
+use crate::streams;
 
 const MEMORY: usize = 8 << 30;
 
@@ -21,13 +22,19 @@ macro_rules! as_in_nccl {
 }
 
 as_in_nccl! {
-    cudaDeviceGetAttribute cudaDeviceGetPCIBusId cudaDeviceSynchronize cudaDriverGetVersion
-    cudaEventCreate cudaEventCreateWithFlags cudaEventDestroy cudaEventQuery cudaEventRecord
-    cudaEventSynchronize cudaFree cudaFreeHost cudaGetDevice cudaGetErrorName cudaGetErrorString
-    cudaGetLastError cudaHostAlloc cudaLaunchKernel cudaMalloc cudaMemcpy cudaMemcpyAsync
-    cudaMemsetAsync cudaPeekAtLastError cudaRuntimeGetVersion cudaSetDevice
+    cudaDeviceGetAttribute cudaDeviceGetPCIBusId cudaDriverGetVersion cudaEventCreate
+    cudaEventCreateWithFlags cudaEventDestroy cudaFree cudaFreeHost cudaGetDevice cudaGetErrorName
+    cudaGetErrorString cudaGetLastError cudaHostAlloc cudaLaunchKernel cudaMalloc cudaMemcpy
+    cudaMemcpyAsync cudaMemsetAsync cudaPeekAtLastError cudaRuntimeGetVersion cudaSetDevice
     cudaStreamCreateWithPriority cudaStreamGetCaptureInfo_v2 cudaStreamIsCapturing cudaStreamQuery
-    cudaStreamSynchronize cudaStreamWaitEvent cudaThreadExchangeStreamCaptureMode
+    cudaThreadExchangeStreamCaptureMode
+}
+
+crate::nvml::answer!(streams::cuCtxSynchronize(); cudaDeviceSynchronize);
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaStreamSynchronize(stream: usize) -> i32 {
+    streams::cuStreamSynchronize(stream)
 }
 
 // What `<<<...>>>` compiles to.
@@ -41,7 +48,7 @@ write_out! {
 /// PyTorch asks this before it calls NCCL, so it is the time to patch that library.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cudaGetDeviceCount(count: *mut i32) -> i32 {
-    LazyLock::force(&crate::nccl::REAL);
+    LazyLock::force(&crate::real::REAL);
     unsafe { *count = 1 };
     0
 }
