@@ -15,7 +15,7 @@ use crate::workloads::{self, Workload};
 
 const MEBIBYTE: f64 = (1 << 20) as f64;
 const FLOOD: u32 = 200_000;
-const PARTS: [&str; 5] = ["Maps, MiB", "Recorder", "Collector", "Wrapper", "In all"];
+pub const PARTS: [&str; 5] = ["Maps, MiB", "Recorder", "Collector", "Wrapper", "In all"];
 
 pub fn launch(lab: &Lab, rounds: u32) {
     let program = Program::new(&["sh", "-c", "echo ready"]);
@@ -49,7 +49,7 @@ fn maps(holder: Pid) -> u64 {
 }
 
 /// The cells under [`PARTS`].
-fn parts(lab: &Lab) -> String {
+pub fn parts(lab: &Lab) -> String {
     let (recorder, collector) = (lab.helper(RECORDER), lab.helper(COLLECTOR));
     let wrapper = lab.named("'ranksnoop|exe'").into_iter().map(resident).sum();
     let parts = [maps(recorder), resident(recorder), resident(collector), wrapper];

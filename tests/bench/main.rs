@@ -5,6 +5,7 @@
 
 mod comparison;
 mod footprint;
+mod ledger;
 mod loops;
 mod reporting;
 mod statistics;
@@ -25,6 +26,9 @@ use crate::trial::Tracer;
 enum Row {
     Gloo,
     Nccl,
+    Calls,
+    Ddp,
+    Growth,
     Messages,
     Unrelated,
     Connections,
@@ -82,6 +86,9 @@ fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
     match row {
         Row::Gloo => compare("One Gloo all-reduce", 12, usual, workloads::gloo(lab, 2)),
         Row::Nccl => compare("NCCL's start-up", 20, usual, workloads::nccl(lab)),
+        Row::Calls => ledger::calls(lab, rounds(12)),
+        Row::Ddp => ledger::ddp(lab, rounds(100)),
+        Row::Growth => ledger::growth(lab),
         Row::Messages => {
             compare("A 64-byte send and receive", 20, with_light, Loop::Messages.workload(100_000))
         }

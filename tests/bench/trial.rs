@@ -73,6 +73,11 @@ impl Tracer {
     }
 }
 
+/// For bpftrace, in the first host's own mount namespace.
+pub fn mount_tracing(lab: &Lab) {
+    lab.sh(0, "cd /sys/kernel; mountpoint -q tracing || mount -t tracefs none tracing; mountpoint -q debug || mount -t debugfs none debug");
+}
+
 fn under_bpftrace(lab: &Lab, program: Program) -> Program {
     let any_of = |calls: std::ops::RangeInclusive<u8>| {
         let wanted = syscalls::SOCKET_CALLS.iter().filter(|call| calls.contains(&(call.2 as u8)));
@@ -85,7 +90,7 @@ fn under_bpftrace(lab: &Lab, program: Program) -> Program {
     // It splits its command at every space.
     let quoted: Vec<_> = program.arguments.iter().map(|word| format!("'{word}'")).collect();
     fs::write(lab.path("job.sh"), format!("exec {}", quoted.join(" "))).unwrap();
-    lab.sh(0, "cd /sys/kernel; mountpoint -q tracing || mount -t tracefs none tracing; mountpoint -q debug || mount -t debugfs none debug");
+    mount_tracing(lab);
     let netns = |host: usize| fs::metadata(lab[host].netns_path()).unwrap().ino().to_string();
     let bpftrace = Program::new(&["bpftrace", "-q", "-o", "/dev/null", "-c"])
         .args(&[&format!("/bin/sh {}", lab.path("job.sh")), &lab.path("sockets.bt")])
@@ -139,6 +144,10 @@ impl<'a> Trial<'a> {
     fn line_after(&mut self, word: &str) -> String {
         let rest = self.lines.find_map(|line| Some(line.unwrap().strip_prefix(word)?.to_owned()));
         rest.unwrap_or_else(|| panic!("the workload failed under {}", self.log()))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.0.id()
     }
 
     pub fn begin(&mut self) {

@@ -1,7 +1,8 @@
 //! The jobs that are measured.
 //!
 //! Each prints `ready` and waits for a line. It then works, prints `took`, the nanoseconds of one
-//! operation and those of all, and waits for the end of its input.
+//! operation and those of all, and waits for the end of its input. Those of `ledger` work again at
+//! each line.
 
 use crate::support::{Lab, Program, in_tests, nccl_library, torch};
 
@@ -16,7 +17,35 @@ fn on_second_host(lab: &Lab) -> String {
 }
 
 pub fn gloo(lab: &Lab, seconds: u32) -> Workload {
-    let rank = format!("{} {} {seconds}", torch("python"), in_tests("programs/all_reduce_loop.py"));
+    two_ranks(lab, "programs/all_reduce_loop.py", seconds)
+}
+
+pub fn ddp(lab: &Lab) -> Workload {
+    two_ranks(lab, "programs/ddp_loop.py", 50)
+}
+
+pub const CALLS_IN_A_STRETCH: u64 = 100_000;
+
+/// NVIDIA's functions, called from Python. The double has them return before they enqueue anything.
+pub fn nccl_calls(functions: &[&str]) -> Workload {
+    let code = format!(
+        "world = double.join(str(os.getpid()), 0, 1); world.all_reduce(1)
+real = double.ctypes.CDLL(os.environ['NCCL_DOUBLE_REAL'])
+functions, arguments = [real[name] for name in {functions:?}], (0, 0, 1, 7, 0, world.handle, 0)
+print('ready')
+while sys.stdin.readline():
+ started = time.perf_counter_ns()
+ for _ in range({CALLS_IN_A_STRETCH}):
+  for function in functions: function(*arguments)
+ took = time.perf_counter_ns() - started
+ print('took', took / {CALLS_IN_A_STRETCH}, took)
+os._exit(0)"
+    );
+    Workload { program: Program::on_double(&nccl_library("2.21.5"), 0, &code), one_core: false }
+}
+
+fn two_ranks(lab: &Lab, script: &str, argument: u32) -> Workload {
+    let rank = format!("{} {} {argument}", torch("python"), in_tests(script));
     let script = format!("RANK=1 {} {rank} & {rank}; wait", on_second_host(lab));
     let arguments = Program::new(&["sh", "-ec", &script]).arguments;
     let program = Program { arguments, ..Program::train(0, 2, &[]) };

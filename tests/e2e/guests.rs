@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use crate::support::guest::{Guest, report_in};
+use crate::support::ledgers::{check_linked, events_in};
 use crate::support::provided;
 
 const MODULES: &str = "crc32c_generic veth bridge nft_chain_nat nft_redir tcp_diag";
@@ -118,6 +119,22 @@ fn each_kernel_tells_faults_from_a_healthy_run() {
         println!("{release} took {:.0?}", started.elapsed());
     }
     assert_eq!(failures, [""; 0]);
+}
+
+/// Before Linux 6.10 each probe is a perf event.
+#[test]
+fn each_kernel_counts_collectives() {
+    for kernel in provided("RANKSNOOP_TEST_KERNELS") {
+        let output = Guest::new(&kernel, "tcp_diag", &[]).with_linked_nccl().run(
+            "timeout 600 ranksnoop -v run --dir . -- linked_nccl 200
+             od -An -v -tu1 *.zst | sed 's/^/capture:/'",
+        );
+        let lines = output.lines().filter_map(|line| line.strip_prefix("capture:"));
+        let bytes = lines.flat_map(str::split_whitespace).map(|byte| byte.parse::<u8>().unwrap());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, Vec::from_iter(bytes)).unwrap();
+        check_linked(&events_in(&[file.path().into()]), 200);
+    }
 }
 
 #[test]

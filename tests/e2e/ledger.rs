@@ -270,7 +270,7 @@ fn nccl_linked_into_a_program_of_an_ordinary_user() {
 fn files_that_lie_about_their_sizes_do_not_keep_the_probes_from_the_real_one() {
     let lab = Lab::new(1);
     let code = "import mmap, random, struct
-whole, kept = open(sys.executable, 'rb').read(), []
+whole, kept = open('/bin/true', 'rb').read(), []
 table, count = struct.unpack_from('<Q12xH', whole, 40)
 for seed in range(40):
  random.seed(seed); lie = bytearray(whole)

@@ -191,3 +191,33 @@ fn a_running_process_shows_the_call_that_it_is_stuck_in_and_one_that_is_gone_is_
         "{output}"
     );
 }
+
+#[test]
+fn collectives_have_lines_of_their_own() {
+    let lab = Lab::new(1);
+    let traced_with = |options: &[&str]| {
+        let code = "double.await_probes(); world = double.join(str(os.getpid()), 0, 1)
+world.all_reduce(1024); world.broadcast(2, 0, double.BF16)
+with double.group(): world.receive(0, 3)
+world.abort(); os._exit(0)";
+        let program = Program::on_double(&nccl_library("2.32.7"), 0, code);
+        lab.spawn(0, traced(&lab, options, program)).succeeds();
+        written(&lab)
+    };
+    let text = traced_with(&["-e", "collective"]);
+    let calls: Vec<_> = text.lines().filter_map(|line| line.split(" nccl.").nth(1)).collect();
+    let expected = [
+        "init(comm 1, rank 0, size 1)",
+        "all-reduce(comm 1, 1024 f32) #1",
+        "broadcast(comm 1, 2 bf16, root 0) #2",
+        "group-start()",
+        "recv(comm 1, 3 f32, peer 0) #1",
+        "group-end()",
+        "abort(comm 1)",
+    ];
+    assert_eq!((calls, text.lines().count()), (expected.into(), expected.len() + 1), "{text}");
+    let only = rows(&traced_with(&["--json", "-e", "nccl.all-reduce"]));
+    assert_eq!((only.len(), &only[0]["collective"]["count"]), (1, &1024.into()));
+    let summary = traced_with(&["-c", "-e", "trace=network"]);
+    assert!(summary.contains("listen") && !summary.contains("nccl."), "{summary}");
+}

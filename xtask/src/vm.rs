@@ -37,7 +37,7 @@ pub fn run(sh: &Shell, only: Option<Architecture>) -> Result<()> {
     let wanted = |architecture| only.is_none_or(|only| only == architecture);
     install::debian(sh, &["cpio", "kmod"])?;
     if wanted(Architecture::X86_64) {
-        install::debian(sh, &["busybox-static", "iproute2", "nftables", "qemu-system-x86"])?;
+        install::debian(sh, &["busybox-static", "gcc", "iproute2", "nftables", "qemu-system-x86"])?;
     }
     if wanted(Architecture::Aarch64) {
         install::debian(sh, &["qemu-system-arm"])?;

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
+use super::ledgers::build_linked;
 use super::{Outcome, RANKSNOOP, provided};
 
 #[derive(Clone, Copy)]
@@ -91,6 +92,16 @@ impl Guest {
             ),
         );
         Self { kernel: kernel.into(), release, root }
+    }
+
+    /// Gives it tests/programs/linked_nccl.c, as `linked_nccl`.
+    pub fn with_linked_nccl(self) -> Self {
+        let compiler = match Architecture::of(&self.release) {
+            Architecture::X86_64 => "gcc -static",
+            Architecture::Aarch64 => "aarch64-linux-gnu-gcc -static",
+        };
+        build_linked(compiler, &format!("{}/bin/linked_nccl", self.root.path().display()));
+        self
     }
 
     /// What `uname -r` gives in the guest.

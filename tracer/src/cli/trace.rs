@@ -11,7 +11,7 @@ use crate::trace::lines::Style;
 use crate::trace::{Options, Tracer};
 use ranksnoop_capture::Pid;
 
-/// Print one line per socket call, in place of strace
+/// Print one line per socket call or collective, in place of strace
 #[derive(Args)]
 #[command(after_help = "Lines go to standard error, as strace's do.\n\
     Exit status: the command's own; 124 on --timeout; 125 if tracing cannot start; 0 with -p.")]

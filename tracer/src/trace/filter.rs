@@ -7,8 +7,10 @@ use clap::Args;
 use ranksnoop_recorder::calls::{Line, Outcome};
 use ranksnoop_recorder::syscalls::SOCKET_CALLS;
 
-/// strace's names for all the calls that there are here.
-const CLASSES: [&str; 3] = ["all", "net", "network"];
+/// strace's names for classes of calls, and one for those of the libraries.
+const CLASSES: [&str; 4] = ["all", "net", "network", "collective"];
+/// A library's call is named as in `nccl.all-reduce`.
+const LIBRARIES: [&str; 3] = ["cuda", "gloo", "nccl"];
 const PROTOCOLS: [&str; 16] = [
     "tcp",
     "udp",
@@ -37,7 +39,7 @@ pub struct Filter {
     /// At either end
     #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = address)]
     address: Vec<IpAddr>,
-    /// Such as connect,accept. strace's `-e trace=connect` works too
+    /// Such as connect,accept or collective. strace's `-e trace=connect` works too
     #[arg(short = 'e', long, visible_alias = "trace", value_name = "NAME", value_delimiter = ',', value_parser = call)]
     call: Vec<String>,
     /// nccl, gloo, tcpstore, dns, http and so on, from the first message; or tcp, udp, unix, netlink
@@ -62,9 +64,11 @@ impl Filter {
         };
         any(&self.port, |port| ends().map(SocketAddr::port).any(|own| own == *port))
             && any(&self.address, |ip| ends().any(|end| end.ip() == *ip))
-            && any(&self.call, |name| {
-                CLASSES.contains(&name.as_str())
-                    || [line.call.as_str(), family(&line.call)].contains(&name.as_str())
+            && any(&self.call, |name| match name.as_str() {
+                "all" => true,
+                "net" | "network" => line.library.is_none(),
+                "collective" => line.library.is_some(),
+                name => [line.call.as_str(), family(&line.call)].contains(&name),
             })
             && any(&self.protocol, speaks)
             && (!self.failed_only
@@ -93,8 +97,11 @@ fn call(text: &str) -> Result<String, String> {
         text.trim().trim_start_matches("trace=").trim_start_matches('%').to_ascii_lowercase();
     let names: Vec<_> = SOCKET_CALLS.iter().map(|known| known.1).collect();
     let known = CLASSES.contains(&&*name)
+        || name.split_once('.').is_some_and(|(library, _)| LIBRARIES.contains(&library))
         || names.iter().any(|call| [*call, family(call)].contains(&&*name));
-    known.then_some(name).ok_or_else(|| format!("the socket calls are {}", names.join(", ")))
+    known.then_some(name).ok_or_else(|| {
+        format!("the socket calls are {}; `collective` is NCCL's and Gloo's", names.join(", "))
+    })
 }
 
 fn protocol(text: &str) -> Result<String, String> {

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::messages;
 use crate::terminal::inert;
 use ranksnoop_capture::{Errno, Header, HostTime, Pid, Rank};
-use ranksnoop_recorder::calls::{Line, Outcome};
+use ranksnoop_recorder::calls::{LibraryCall, Line, Outcome};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
@@ -64,6 +64,8 @@ struct Row<'a> {
     message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     payload: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    collective: Option<LibraryCall>,
 }
 
 pub struct Formatter {
@@ -137,6 +139,7 @@ impl Formatter {
             duration: line.nanoseconds.map(|nanoseconds| nanoseconds as f64 / 1e9),
             message: (!words.is_empty()).then(|| words.join(", ")),
             payload: (!line.payload.is_empty()).then(|| line.payload.escape_ascii().to_string()),
+            collective: line.library,
         };
         match self.is_json() {
             true => serde_json::to_string(&row).unwrap_or_default(),
@@ -149,6 +152,9 @@ impl Formatter {
     }
 
     fn text(&self, row: &Row, line: &Line) -> String {
+        if let Some(call) = row.collective {
+            return library_call(row.call, call);
+        }
         let arrow =
             if ["acce", "read", "recv", "prea"].iter().any(|start| row.call.starts_with(start)) {
                 "<-"
@@ -185,6 +191,23 @@ impl Formatter {
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
     }
+}
+
+fn library_call(name: &str, call: LibraryCall) -> String {
+    let element = call.element.map(|element| format!("{element:?}").to_lowercase());
+    let contents = [call.count.map(|count| count.to_string()), element];
+    let contents: Vec<_> = contents.into_iter().flatten().collect();
+    let arguments = [
+        call.communicator.map(|number| format!("comm {number}")),
+        (!contents.is_empty()).then(|| contents.join(" ")),
+        call.root.map(|rank| format!("root {rank}")),
+        call.peer.map(|rank| format!("peer {rank}")),
+        call.rank.map(|rank| format!("rank {rank}")),
+        call.size.map(|size| format!("size {size}")),
+    ];
+    let arguments: Vec<_> = arguments.into_iter().flatten().collect();
+    let number = call.number.map_or(String::new(), |number| format!(" #{number}"));
+    format!("{name}({}){number}", arguments.join(", "))
 }
 
 fn brief(seconds: f64) -> String {

@@ -23,6 +23,7 @@ impl Summary {
             Outcome::Returned(_) => (1, 0),
             Outcome::Failed(_) => (1, 1),
             Outcome::Spun { times } => (times, times),
+            Outcome::Unfinished if line.library.is_some() => (1, 0),
             Outcome::Unfinished => return,
         };
         let row = self

@@ -159,7 +159,7 @@ impl Details {
     }
 }
 
-fn bare(pid: Pid, thread: u32, call: &str) -> Line {
+pub fn bare(pid: Pid, thread: u32, call: &str) -> Line {
     Line {
         t: now(),
         pid,
@@ -175,6 +175,7 @@ fn bare(pid: Pid, thread: u32, call: &str) -> Line {
         messages: Vec::new(),
         detail: None,
         payload: Vec::new(),
+        library: None,
     }
 }
 

@@ -1,10 +1,10 @@
-//! One socket call, as `trace` shows it.
+//! One call, as `trace` shows it.
 
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use ranksnoop_capture::{Errno, HostTime, Message, Pid};
+use ranksnoop_capture::{Element, Errno, HostTime, Message, Pid, Rank};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Line {
@@ -28,6 +28,24 @@ pub struct Line {
     pub detail: Option<String>,
     /// Empty unless the user asked for bytes.
     pub payload: Vec<u8>,
+    /// Such a call is seen only as it begins, so it is always [`Outcome::Unfinished`].
+    pub library: Option<LibraryCall>,
+}
+
+/// A call of NCCL, Gloo or CUDA. It is part of the JSON contract.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct LibraryCall {
+    /// Numbered as the trace meets them.
+    pub communicator: Option<u32>,
+    /// Among the communicator's collectives, or its sends to that peer, or its receives from it.
+    pub number: Option<u64>,
+    pub count: Option<u64>,
+    pub element: Option<Element>,
+    pub root: Option<Rank>,
+    pub peer: Option<Rank>,
+    /// These two are an init's.
+    pub rank: Option<Rank>,
+    pub size: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

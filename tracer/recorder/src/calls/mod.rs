@@ -1,6 +1,7 @@
-//! For `trace`: the kernel's record of each socket call, to a [`Line`].
+//! For `trace`: the kernel's record of each call, to a [`Line`].
 
 mod details;
+mod library;
 mod line;
 
 use std::collections::{HashMap, HashSet};
@@ -10,16 +11,18 @@ use anyhow::{Context, Result, bail};
 use ranksnoop_ebpf::{Call, CallRecord, Entered, Spin, SpinKey};
 
 use self::details::Details;
-pub use self::line::{Line, Outcome};
+use self::library::LibraryCalls;
+pub use self::line::{LibraryCall, Line, Outcome};
 use super::client::Client;
 use super::kernel::Kernel;
+use super::ledger::{Ledgers, Moment};
 use super::parse::{self, Record};
 use super::proc::Handle;
 use super::processes::Processes;
 use super::protocol::{Reply, Request, Selection};
 use super::selection::Selector;
 use super::{now, syscalls, threads};
-use ranksnoop_capture::{Event, HostTime, LaunchId, Pid};
+use ranksnoop_capture::{Body, Event, HostTime, LaunchId, Pid};
 
 const LAUNCH: LaunchId = LaunchId(1);
 /// How often spins are counted, and how long a call may take before it is shown as unfinished.
@@ -32,6 +35,8 @@ pub struct CallTracer {
     follow_forks: bool,
     details: Details,
     processes: Processes,
+    ledgers: Option<Ledgers>,
+    library_calls: LibraryCalls,
     /// The first `EAGAIN` of each run that is going on, and the totals that have been shown.
     spins: HashMap<SpinKey, (Line, Spin)>,
     /// The thread and start of each call that has been shown as unfinished.
@@ -42,8 +47,10 @@ pub struct CallTracer {
 
 impl CallTracer {
     /// `bytes` is how much of each call's payload the user asked for.
-    pub fn new(kernel: Kernel, client: Client, follow_forks: bool, bytes: usize) -> Self {
+    pub fn new(mut kernel: Kernel, client: Client, follow_forks: bool, bytes: usize) -> Self {
         Self {
+            ledgers: kernel.ledger.take().map(|loaded| Ledgers::start(loaded, client)),
+            library_calls: LibraryCalls::default(),
             kernel,
             client,
             follow_forks,
@@ -115,7 +122,9 @@ impl CallTracer {
     fn adopt(&mut self, pid: Pid, started: u64) -> Result<Handle> {
         let process = Handle::started_at(pid, started).context("it has ended")?;
         self.client.check(&process)?;
-        self.kernel.adopt(&process, LAUNCH).map(|()| process)
+        self.kernel.adopt(&process, LAUNCH)?;
+        self.ledgers.iter().for_each(|ledgers| ledgers.adopt(process.clone()));
+        Ok(process)
     }
 
     /// Handles a batch of records. Returns whether more are waiting.
@@ -138,6 +147,9 @@ impl CallTracer {
                 events.push(Event { t: HostTime(head.time), body });
             }
             Record::Call(record, data) => self.call(&record, data)?,
+            Record::Collective(record) => {
+                self.out.push(Reply::Line(self.library_calls.line(&record)?.into()));
+            }
             _ => {}
         }
         self.out.extend(events.into_iter().map(Reply::Event));
@@ -171,7 +183,21 @@ impl CallTracer {
         }
     }
 
+    /// The samples are not wanted, but taking them frees what has closed.
+    fn tend_ledgers(&mut self) {
+        let Some(ledgers) = &mut self.ledgers else { return };
+        for event in ledgers.sample(Moment::Tick, |pid, tick| self.processes.started_at(pid, tick))
+        {
+            if let Body::Probed { refused: Some(errno), .. } = event.body {
+                let warning =
+                    format!("collectives are not shown: the probes were refused ({errno})");
+                self.out.push(Reply::Warning(warning));
+            }
+        }
+    }
+
     fn end_period(&mut self) {
+        self.tend_ledgers();
         self.last_period = Instant::now();
         let t = now();
         let totals: Vec<_> =

@@ -10,6 +10,7 @@ mod sampler;
 mod symbols;
 mod uprobes;
 
+pub use self::functions::{library, signature};
 pub use self::maps::{SIZES, take};
 pub use self::sampler::{Ledgers, Moment};
 pub use self::uprobes::PROGRAM;

@@ -148,7 +148,8 @@ impl<'a> Elf<'a> {
         for start in (0..size).step_by(PIECE) {
             let piece = &mut buffer[..(size - start).min((PIECE + overlap) as u64) as usize];
             let offset = section.sh_offset(LittleEndian).saturating_add(start);
-            if self.file.read_exact_at(piece, offset).is_err() {
+            // No real table has so many zeroes, and a sparse file can have any number.
+            if self.file.read_exact_at(piece, offset).is_err() || piece.starts_with(&[0; 4096]) {
                 return;
             }
             take(start, piece);

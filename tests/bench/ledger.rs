@@ -1,0 +1,151 @@
+//! What counting collectives costs.
+//!
+//! Two runs of a job differ by more than the target allows. So one job runs throughout, and each
+//! traced stretch of it is compared with the untraced stretches just before and after.
+
+use std::path::{Path, PathBuf};
+
+use crate::footprint;
+use crate::statistics::{Estimate, heading, median};
+use crate::support::{Lab, Program, RANKSNOOP, Running, nccl_library, provided, wait_until};
+use crate::trial::{Tracer, Trial};
+use crate::workloads;
+
+const GLOO_ALL_REDUCE: &str =
+    "_ZN4c10d16ProcessGroupGloo9allreduceERSt6vectorIN2at6TensorESaIS3_EERKNS_16AllreduceOptionsE";
+
+enum Rival<'a> {
+    /// With how many processes it must probe.
+    Ranksnoop(usize),
+    /// Counts the calls of these functions.
+    Bpftrace(PathBuf, &'a [&'a str]),
+    /// The same job, with a setting of PyTorch's that can only be made at its start.
+    Setting(&'a str, Box<Trial<'a>>),
+}
+
+fn stretch(job: &mut Trial) -> f64 {
+    job.begin();
+    job.took().each
+}
+
+impl Rival<'_> {
+    fn name(&self) -> &str {
+        match self {
+            Self::Ranksnoop(_) => "ranksnoop attach",
+            Self::Bpftrace(..) => "bpftrace, counting",
+            Self::Setting(name, _) => name,
+        }
+    }
+
+    fn time(&mut self, lab: &Lab, job: &mut Trial) -> f64 {
+        let mut tracer = match self {
+            Self::Ranksnoop(processes) => attach(lab, job, *processes),
+            Self::Bpftrace(library, functions) => bpftrace(lab, library, functions),
+            Self::Setting(_, own) => return stretch(own),
+        };
+        let time = stretch(job);
+        tracer.stop();
+        wait_until("the helpers end", || lab.named("'ranksnoop.*'").is_empty(), String::new);
+        time
+    }
+}
+
+fn attach(lab: &Lab, job: &Trial, processes: usize) -> Running {
+    let (pid, dir) = (job.pid().to_string(), lab.path("captures"));
+    let mut tracer =
+        lab.spawn(0, Program::new(&[RANKSNOOP, "-v", "attach", "-p", &pid, "--dir", &dir]));
+    tracer.wait_for("recording until");
+    let is_probed = || {
+        let is_library = |line: &&str| line.contains("libtorch_cpu") || line.contains("libnccl.so");
+        tracer.output().lines().filter(is_library).count() >= processes
+    };
+    wait_until("the probes are in place", is_probed, || tracer.output());
+    tracer
+}
+
+fn bpftrace(lab: &Lab, library: &Path, functions: &[&str]) -> Running {
+    crate::trial::mount_tracing(lab);
+    let probes: Vec<_> =
+        functions.iter().map(|name| format!("uprobe:{}:{name}", library.display())).collect();
+    let script = format!(
+        "{} {{ @calls[pid] = count(); }} interval:ms:500 {{ printf(\"counting\\n\"); }}",
+        probes.join(",")
+    );
+    let mut tracer = lab.spawn(0, Program::new(&["bpftrace", "-B", "none", "-e", &script]));
+    tracer.wait_for("counting");
+    tracer
+}
+
+fn compare(lab: &Lab, title: &str, rounds: u32, mut job: Trial, mut rivals: Vec<Rival>) {
+    let (mut pairs, mut untraced) = (vec![Vec::new(); rivals.len()], vec![stretch(&mut job)]);
+    for round in 0..rounds {
+        for (rival, pairs) in rivals.iter_mut().zip(&mut pairs) {
+            // Only ranksnoop has a target to be told from.
+            if round % 4 == 0 || matches!(rival, Rival::Ranksnoop(_)) {
+                let (before, traced) = (untraced[untraced.len() - 1], rival.time(lab, &mut job));
+                let after = stretch(&mut job);
+                untraced.push(after);
+                pairs.push((traced, (before + after) / 2.0));
+            }
+        }
+    }
+    heading(
+        &format!("{title}: {:.0} ns untraced", median(&untraced)),
+        &["Tracer", "Rounds", "Times untraced", "Added, ns"],
+    );
+    for (rival, pairs) in rivals.into_iter().zip(pairs) {
+        let ratio = Estimate::of(pairs.iter().map(|(traced, bare)| traced / bare));
+        let added = Estimate::of(pairs.iter().map(|(traced, bare)| traced - bare));
+        println!("| {} | {} | {ratio} | {added:.0} |", rival.name(), pairs.len());
+        if let Rival::Setting(_, own) = rival {
+            own.finish();
+        }
+    }
+    job.finish();
+}
+
+pub fn calls(lab: &Lab, rounds: u32) {
+    let forms: [(&str, &[&str]); 2] = [
+        ("One ncclAllReduce", &["ncclAllReduce"]),
+        ("The same in a group, three calls", &["ncclGroupStart", "ncclAllReduce", "ncclGroupEnd"]),
+    ];
+    for (title, functions) in forms {
+        let job = Trial::start(lab, Tracer::Untraced, &workloads::nccl_calls(functions));
+        let rivals = vec![Rival::Ranksnoop(1), Rival::Bpftrace(nccl_library("2.21.5"), functions)];
+        compare(lab, title, rounds, job, rivals);
+    }
+}
+
+pub fn ddp(lab: &Lab, rounds: u32) {
+    let job = |port, name, value| {
+        let mut workload = workloads::ddp(lab);
+        let program = workload.program.env("MASTER_PORT", port).env("TORCH_FR_BUFFER_SIZE", 0);
+        workload.program = program.env(name, value);
+        Trial::start(lab, Tracer::Untraced, &workload)
+    };
+    let library = provided("RANKSNOOP_TEST_TORCH")[0].join("lib/libtorch_cpu.so");
+    let rivals = vec![
+        Rival::Ranksnoop(2),
+        Rival::Bpftrace(library, &[GLOO_ALL_REDUCE]),
+        Rival::Setting("Flight Recorder", job(29501, "TORCH_FR_BUFFER_SIZE", "2000").into()),
+        Rival::Setting("DETAIL", job(29502, "TORCH_DISTRIBUTED_DEBUG", "DETAIL").into()),
+    ];
+    let plain = job(29500, "TORCH_DISTRIBUTED_DEBUG", "OFF");
+    compare(lab, "One DDP step on Gloo", rounds, plain, rivals);
+}
+
+pub fn growth(lab: &Lab) {
+    let columns = [&["Calls", "Capture, KiB"], &footprint::PARTS[..]].concat();
+    heading("A capture and memory as the calls go on", &columns);
+    let mut job = Trial::start(lab, Tracer::Ranksnoop, &workloads::nccl_calls(&["ncclAllReduce"]));
+    for stretches in 1..=100 {
+        stretch(&mut job);
+        if [1, 10, 100].contains(&stretches) {
+            let calls = stretches * workloads::CALLS_IN_A_STRETCH;
+            lab.wait_for_ledger(0, "it is written", |world| world.count() >= calls);
+            let size = std::fs::metadata(&lab.captures_of(0)[0]).unwrap().len();
+            println!("| {calls} | {:.1} | {} |", size as f64 / 1024.0, footprint::parts(lab));
+        }
+    }
+    job.finish();
+}
