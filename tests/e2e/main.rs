@@ -19,6 +19,7 @@ mod healthy;
 mod html;
 mod identity;
 mod launches;
+mod ledger;
 mod limits;
 mod loopback;
 mod loss;
