@@ -44,8 +44,7 @@ fn strided_and_overlapping_groups_lead_to_the_one_rank() {
     let grid = "group:0,2,4 group:1,3,5 group:0,1 group:2,3 group:4,5 group:0,1,2,3,4,5";
     for (away, host) in [(0, "node0"), (3, "node1"), (5, "node1")] {
         let (lab, who) = (Lab::new(2), format!("rank {away}"));
-        let (steps, sign) =
-            (format!("away@{away} {grid}"), format!("note[rank-missing]: {who} of"));
+        let (steps, sign) = (format!("away@{away} {grid}"), format!("{who} of 6 not here"));
         stuck(&Backend::imitation("2.32"), &lab, 3, &steps, &sign).names_ranks(
             "rank-missing",
             &[host],
@@ -75,14 +74,17 @@ fn a_subgroup_that_forms_late_is_a_note_that_clears() {
 }
 
 #[test]
-fn an_nccl_conf_that_was_saved_on_windows() {
-    let lab = Lab::new(2);
-    std::fs::write(lab.path("nccl.conf"), "NCCL_SOCKET_IFNAME=eth0\r\n").unwrap();
-    let mut nodes = lab.run_each(|node| {
-        let program = Backend::imitation("2.32").node(&lab, node, 1, "world finish");
-        program.env("NCCL_CONF_FILE", lab.path("nccl.conf"))
-    });
-    nodes[0].fails();
-    stop_all(&mut nodes);
-    lab.report().names_all(&["no-interface"]).says(&["ends in a carriage return"]);
+fn a_newer_nccl_reads_a_file_from_windows_and_an_older_does_not() {
+    for (version, copes) in [("2.21", false), ("2.32", true)] {
+        let lab = Lab::new(1);
+        let windows =
+            "mount -t tmpfs home ~root; printf 'NCCL_SOCKET_IFNAME=eth0\\r\\n' > ~root/.nccl.conf";
+        let script = format!("{windows}; exec \"$@\"");
+        let node = Backend::imitation(version).node(&lab, 0, 1, "world fail").env("HOME", "/root");
+        lab.run(0, node.under(&["unshare", "--mount", "sh", "-ec", &script, "sh"])).fails();
+        match copes {
+            true => lab.report().is_quiet(),
+            false => lab.report().names("no-interface", &["node0"]).says(&["a carriage return"]),
+        };
+    }
 }

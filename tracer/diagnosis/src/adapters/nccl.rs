@@ -17,6 +17,15 @@ impl Process {
         self.port_in("NCCL_RAS_ADDR").unwrap_or(28028)
     }
 
+    /// Before 2.30 NCCL takes a line's carriage return for part of its value.
+    pub fn in_nccl_conf(&self, name: &str) -> Option<&str> {
+        let value = &self.facts.nccl_conf.get(name)?.value;
+        let version = self.nccl().and_then(|library| library.version.as_ref());
+        let minor =
+            version.and_then(|version| version.strip_prefix("2.")?.split('.').next()?.parse().ok());
+        Some(if matches!(minor, Some(0..30u32)) { value } else { value.trim_end_matches('\r') })
+    }
+
     /// The port of a root that is named by a variable, and by no id.
     pub fn nccl_root_port(&self) -> Option<u16> {
         self.port_in("NCCL_COMM_ID")

@@ -40,7 +40,7 @@ pub struct Shortage {
 impl Process {
     /// A setting as NCCL would read it: from the environment, or else from nccl.conf.
     pub fn setting(&self, name: &str) -> Option<&str> {
-        self.facts.variable(name).or_else(|| Some(&self.facts.nccl_conf.get(name)?.value))
+        self.facts.variable(name).or_else(|| self.in_nccl_conf(name))
     }
 
     /// The port in a `host:port` setting.

@@ -12,7 +12,7 @@ rule! {
     /// The interface setting matches nothing on this host, so the library gives up.
     ///
     /// Hosts of one cluster often name their interfaces differently. A value from an nccl.conf that
-    /// was saved on Windows ends in a carriage return, which NCCL takes for part of the name.
+    /// was saved on Windows ends in a carriage return, which NCCL before 2.30 takes for part of the name.
     ///
     /// **You may see** NCCL's `no socket interface found`, or Gloo's `Unable to find address for`.
     ///
