@@ -41,6 +41,11 @@ def last_rank_stalls() -> None:
         signal.pause()
 
 
+def reduce_and_stay(elements: int = ELEMENTS) -> None:
+    dist.all_reduce(torch.ones(elements).cuda())
+    signal.pause()
+
+
 def leave() -> None:
     if "NCCL_DOUBLE_REAL" not in os.environ:
         dist.destroy_process_group()
@@ -55,6 +60,8 @@ def leave() -> None:
 STEPS: dict[str, Callable[[], None]] = {
     "collectives": collectives,
     "last-rank-stalls": last_rank_stalls,
+    "reduce-and-stay": reduce_and_stay,
+    "reduce-unlike-tensors": lambda: reduce_and_stay(ELEMENTS * (RANK + 1)),
 }
 
 # torchrun gives a rank a session of its own, where it would outlive an agent that was killed.

@@ -83,22 +83,20 @@ class Store:
             return [self.read(*struct.unpack("<Q", self.read(8))) for _ in keys]
 
 
-class UniqueId(ctypes.Structure):
-    _fields_ = [("bytes", ctypes.c_ubyte * 128)]
-
-
 class Imitation:
     def __init__(self):
-        self.nccl = ctypes.CDLL(os.environ["NCCL_DOUBLE"])
-        # This loads the real library, as importing PyTorch does.
-        self.nccl.ncclGetVersion(ctypes.byref(ctypes.c_int()))
+        import double
+
+        # PyTorch has the library loaded for seconds before its first call.
+        double.await_probes()
+        self.double = double
         self.store = Store()
-        self.groups = 0
+        self.groups = [None]
+        self.pairs = {}
 
     def publish(self, key):
-        unique_id = UniqueId()
-        if self.nccl.ncclGetUniqueId(ctypes.byref(unique_id)):
-            sys.exit("ncclGetUniqueId failed")
+        unique_id = self.double.UniqueId()
+        self.double.call("ncclGetUniqueId", ctypes.byref(unique_id))
         self.store.set(key, bytes(unique_id))
         return unique_id
 
@@ -106,15 +104,17 @@ class Imitation:
         if ranks[0] == RANK:
             unique_id = self.publish(key)
         else:
-            unique_id = UniqueId.from_buffer_copy(self.store.get_all([key])[0])
-        handle = ctypes.byref(ctypes.c_void_p())
-        if self.nccl.ncclCommInitRank(handle, len(ranks), unique_id, ranks.index(RANK)):
-            os._exit(1)
+            unique_id = self.double.UniqueId.from_buffer_copy(self.store.get_all([key])[0])
+        made = self.double.Communicator()
+        handle = ctypes.byref(made.handle)
+        self.double.call("ncclCommInitRank", handle, len(ranks), unique_id, ranks.index(RANK))
+        return made
 
     def world(self):
         roots = -(-SIZE // int(os.environ.get("TORCH_NCCL_RANKS_PER_ROOT", "128")))
         if roots == 1:
-            return self.join("0//cuda//0", list(range(SIZE)))
+            self.groups[0] = self.join("0//cuda//0", list(range(SIZE)))
+            return self.reduce()
         keys = [f"0//cuda//UniqueNCCLID:{root}" for root in range(roots)]
         for root, key in enumerate(keys):
             if root * (SIZE // roots) + min(root, SIZE % roots) == RANK:
@@ -125,13 +125,26 @@ class Imitation:
             os._exit(1)
 
     def group(self, ranks):
-        self.groups += 1
-        if RANK in ranks:
-            self.join(f"0//{self.groups}//cuda//0", ranks)
+        key = f"0//{len(self.groups)}//cuda//0"
+        self.groups.append(self.join(key, ranks) if RANK in ranks else None)
+
+    def split(self):
+        self.groups.append(self.groups[0].split(RANK % 2, RANK))
 
     def pair(self, ranks):
         if RANK in ranks:
-            self.join("0//cuda//{}:{}".format(*ranks), ranks)
+            ends = sorted(ranks)
+            key = "0//cuda//{}:{}".format(*ends)
+            if key not in self.pairs:
+                self.pairs[key] = self.join(key, ends)
+            half = self.pairs[key].send if ranks[0] == RANK else self.pairs[key].receive
+            half(1 - ends.index(RANK))
+
+    def reduce(self, count=4, group=0):
+        self.groups[group].all_reduce(count, stream=group)
+
+    def synchronize(self):
+        self.double.synchronize()
 
 
 class PyTorch:
@@ -141,23 +154,36 @@ class PyTorch:
 
         torch.cuda.set_device(0)
         self.dist = torch.distributed
-        self.dist.init_process_group("nccl", rank=RANK, world_size=SIZE)
+        # With a device, subgroups are split from the world.
+        device = torch.device("cuda:0") if any("split" in step for step in sys.argv) else None
+        self.dist.init_process_group("nccl", rank=RANK, world_size=SIZE, device_id=device)
         self.store = self.dist.distributed_c10d._get_default_store()
-        self.tensor = torch.ones(4).cuda()
+        self.torch = torch
+        self.groups = [None]
 
     def world(self):
-        self.dist.all_reduce(self.tensor)
+        self.reduce()
 
     def group(self, ranks):
-        group = self.dist.new_group(ranks)
+        self.groups.append(self.dist.new_group(ranks))
         if RANK in ranks:
-            self.dist.all_reduce(self.tensor, group=group)
+            self.reduce(group=-1)
+
+    def split(self):
+        halves = [self.dist.new_group(range(half, SIZE, 2)) for half in (0, 1)]
+        self.groups.append(halves[RANK % 2])
 
     def pair(self, ranks):
         if ranks[0] == RANK:
-            self.dist.send(self.tensor, ranks[1])
+            self.dist.send(self.torch.ones(4).cuda(), ranks[1])
         elif ranks[1] == RANK:
-            self.dist.recv(self.tensor, ranks[0])
+            self.dist.recv(self.torch.ones(4).cuda(), ranks[0])
+
+    def reduce(self, count=4, group=0):
+        self.dist.all_reduce(self.torch.ones(count).cuda(), group=self.groups[group])
+
+    def synchronize(self):
+        self.torch.cuda.synchronize()
 
 
 def numbers(text):
@@ -197,6 +223,29 @@ def restart():
         gate()
 
 
+def time_out():
+    """As the watchdog does, once the gate has opened."""
+    threading.Thread(target=lambda: (gate(), os.abort()), daemon=True).start()
+
+
+def train(who_logs_the_loss):
+    """The other ranks run ahead until their queues are full."""
+    for _ in range(30):
+        backend.reduce()
+        if RANK in numbers(who_logs_the_loss):
+            backend.synchronize()
+    backend.synchronize()
+
+
+def replay_graph():
+    replay = backend.double.capture(backend.reduce)
+    while True:
+        replay()
+        backend.synchronize()
+        print("replayed", flush=True)
+        time.sleep(0.1)
+
+
 def fail():
     raise ValueError("the same error on every rank")
 
@@ -212,6 +261,12 @@ STEPS = {
     "world": backend.world,
     "group": lambda ranks: backend.group(numbers(ranks)),
     "pair": lambda ranks: backend.pair(numbers(ranks)),
+    "split": backend.split,
+    "reduce": lambda *arguments: backend.reduce(*map(int, arguments)),
+    "synchronize": backend.synchronize,
+    "train": train,
+    "replay-graph": replay_graph,
+    "time-out": time_out,
     "meet": meet,
     "away": build_index,
     "gate": gate,

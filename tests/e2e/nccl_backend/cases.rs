@@ -28,7 +28,7 @@ pub fn a_rank_never_reaches_its_first_collective(backend: &Backend) {
     stuck(backend, &lab, 2, "away@2 world", "note[rank-missing]: rank 2 of 4")
         .names_ranks("rank-missing", &["node1"], "rank 2")
         .is("proven")
-        .says(&["although running"]);
+        .says(&["although running", "is in build_index (nccl_backend.py:"]);
     lab.report_of(0).names_ranks("rank-missing", &[], "rank 2");
 }
 

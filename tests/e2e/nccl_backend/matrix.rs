@@ -1,7 +1,7 @@
-//! A missing rank in more shapes, on each release of NCCL.
+//! More shapes and more releases of NCCL than CI has time for.
 
-use super::cases::{self, stuck};
-use crate::support::{Backend, Lab, nccl_libraries, stop_all};
+use super::cases::stuck;
+use crate::support::{Backend, Lab, nccl_libraries};
 
 #[test]
 fn a_rank_is_missing_from_the_world_on_each_nccl() {
@@ -53,14 +53,16 @@ fn strided_and_overlapping_groups_lead_to_the_one_rank() {
     }
 }
 
-#[test]
-fn a_rank_of_one_of_several_roots_is_missing() {
-    cases::a_rank_of_one_of_several_roots_is_missing(&Backend::imitation("2.32"));
-}
-
-#[test]
-fn ranks_that_only_slurm_or_mpi_numbers() {
-    cases::ranks_that_only_slurm_or_mpi_numbers(&Backend::imitation("2.21"));
+run_on! {
+    cases::a_rank_is_killed_after_fetching_a_page: Backend::imitation("2.32"),
+    cases::every_rank_raises_the_same_error: Backend::imitation("2.21"),
+    cases::a_rank_of_one_of_several_roots_is_missing: Backend::imitation("2.32"),
+    cases::ranks_that_only_slurm_or_mpi_numbers: Backend::imitation("2.21"),
+    mid_run::the_watchdog_aborts_a_rank_that_waits: Backend::imitation("2.21"),
+    mid_run::a_rank_stalls_in_a_communicator_that_was_split_off: Backend::imitation("2.21"),
+    mid_run::only_the_end_of_a_chain_is_blamed: Backend::imitation("2.32"),
+    mid_run::a_link_dies_while_rank_0_alone_synchronises: Backend::imitation("2.32"),
+    mid_run::a_healthy_job_whose_ranks_run_ahead: Backend::imitation("2.21"),
 }
 
 #[test]

@@ -1,30 +1,33 @@
-//! Start-ups of PyTorch's NCCL backend, which makes each communicator at its first collective.
+//! Jobs on PyTorch's NCCL backend, which makes each communicator at its first collective.
 //!
-//! Each case is written once. It runs here on an imitation of the backend, and in `rehearsal` on
-//! the real one.
+//! Each case is written once. It runs on an imitation of the backend, here or in `matrix`, and in
+//! `rehearsal` on the real one.
 
-mod cases;
-mod matrix;
-mod rehearsal;
-
-use crate::support::Backend;
-
-macro_rules! on_the_imitation {
-    ($($case:ident: $nccl:literal,)*) => {$(
+macro_rules! run_on {
+    ($($module:ident::$case:ident: $backend:expr,)*) => {$(
         #[test]
         fn $case() {
-            cases::$case(&Backend::imitation($nccl));
+            crate::nccl_backend::$module::$case(&$backend);
         }
     )*};
 }
 
-on_the_imitation! {
-    a_healthy_job_with_subgroups_and_pairs: "2.32",
-    a_rank_never_reaches_its_first_collective: "2.32",
-    rank_0_never_makes_the_id: "2.21",
-    a_rank_never_reaches_its_subgroup: "2.32",
-    a_rank_is_killed_after_fetching_a_page: "2.32",
-    every_rank_raises_the_same_error: "2.21",
-    a_restarted_rank_reads_the_last_attempts_id: "2.21",
-    an_interface_setting_matches_nothing_and_the_printed_fix_works: "2.32",
+mod cases;
+mod matrix;
+mod mid_run;
+mod rehearsal;
+
+use crate::support::Backend;
+
+run_on! {
+    cases::a_healthy_job_with_subgroups_and_pairs: Backend::imitation("2.32"),
+    cases::a_rank_never_reaches_its_first_collective: Backend::imitation("2.32"),
+    cases::rank_0_never_makes_the_id: Backend::imitation("2.21"),
+    cases::a_rank_never_reaches_its_subgroup: Backend::imitation("2.32"),
+    cases::a_restarted_rank_reads_the_last_attempts_id: Backend::imitation("2.21"),
+    cases::an_interface_setting_matches_nothing_and_the_printed_fix_works: Backend::imitation("2.32"),
+    mid_run::a_rank_stops_one_all_reduce_short: Backend::imitation("2.21"),
+    mid_run::a_rank_reduces_more_elements: Backend::imitation("2.32"),
+    mid_run::a_rank_never_reaches_a_split: Backend::imitation("2.32"),
+    mid_run::a_job_that_replays_a_graph_is_moving: Backend::imitation("2.32"),
 }

@@ -29,7 +29,7 @@ impl Backend {
             );
             lab.sh(0, &format!("ln -sfn {} {driver}", double.display()));
             let python = format!("{}/bin/python", home.display());
-            let preload = format!("LD_PRELOAD={library}:{driver}");
+            let preload = format!("LD_PRELOAD={driver}:{library}");
             return Program::new(&["env", "-u", "NCCL_DOUBLE", &preload, &python, "-u", &script])
                 .args(&steps)
                 .with_nccl(Path::new(&library), 0)

@@ -72,10 +72,31 @@ pub const CASES: &[Case] = &[
         signs: &[
             Printed("rank 0 starts its collectives"),
             Printed("rank 1 stalls"),
-            Named { code: "rank-missing", host: "node1" },
+            Named { code: "rank-missing", hosts: &["node1"] },
             Ranks(2),
             Connection("tcpstore"),
             Connection("nccl-bootstrap"),
+        ],
+    },
+    Case {
+        name: "stalled-rank",
+        job: Job::Torch(&["collectives", "last-rank-stalls", "reduce-and-stay"]),
+        fault: Some(Fault::InSteps),
+        signs: &[
+            Printed("rank 1 stalls"),
+            Named { code: "rank-stalled", hosts: &["node1"] },
+            Says("in last_rank_stalls (rank.py:"),
+            Ranks(2),
+        ],
+    },
+    Case {
+        name: "mismatch",
+        job: Job::Torch(&["collectives", "reduce-unlike-tensors"]),
+        fault: Some(Fault::InSteps),
+        signs: &[
+            Named { code: "collective-mismatch", hosts: &["node0", "node1"] },
+            Says("2,097,152 elements of f32"),
+            Ranks(2),
         ],
     },
     Case {
@@ -83,7 +104,7 @@ pub const CASES: &[Case] = &[
         job: Job::Torch(&["collectives"]),
         fault: Some(Fault::Variable("NCCL_SOCKET_IFNAME", "lo")),
         signs: &[
-            Named { code: "loopback-advertised", host: "node1" },
+            Named { code: "loopback-advertised", hosts: &["node1"] },
             Ranks(2),
             Connection("tcpstore"),
             Connection("nccl-bootstrap"),
@@ -95,7 +116,7 @@ pub const CASES: &[Case] = &[
         job: Job::Torch(&["collectives"]),
         fault: Some(Fault::Bystander(lossy_relay)),
         signs: &[
-            Named { code: "early-message-lost", host: "node1" },
+            Named { code: "early-message-lost", hosts: &["node1"] },
             Ranks(2),
             Relayed("tcpstore"),
             Relayed("nccl-bootstrap"),

@@ -23,11 +23,13 @@ pub enum Sign {
     TorchResults,
     /// That verdict. Notes are allowed: a job over sockets may well be `network-bound`.
     Clean,
-    /// The only fault is this error, and it blames this host alone.
+    /// The only fault is this error, and it blames these hosts alone.
     Named {
         code: &'static str,
-        host: &'static str,
+        hosts: &'static [&'static str],
     },
+    /// A finding has this text.
+    Says(&'static str),
     /// This many ranks were recorded.
     Ranks(u64),
     /// One of this protocol carried bytes.
@@ -93,12 +95,13 @@ impl Sign {
             Self::ProbeResults => seen.probe_was_right(),
             Self::TorchResults => seen.log.matches("collectives with right results").count() == 2,
             Self::Clean => seen.report["verdict"] == "clean",
-            Self::Named { code, host } => {
+            Self::Says(text) => seen.report["findings"].to_string().contains(text),
+            Self::Named { code, hosts } => {
                 let faults = list("findings").filter(|finding| finding["severity"] != "note");
                 let named =
                     |fault: &Value| json!([fault["severity"], fault["code"], fault["hosts"]]);
                 seen.report["verdict"] == "faults"
-                    && faults.map(named).eq([json!(["error", code, [host]])])
+                    && faults.map(named).eq([json!(["error", code, hosts])])
             }
             Self::Ranks(count) => (0..count).all(|rank| {
                 list("ranks").any(|row| row["rank"] == rank && row["captured"] == true)
@@ -136,7 +139,10 @@ impl fmt::Display for Sign {
             Self::ProbeResults => write!(f, "right results from the probe's four collectives"),
             Self::TorchResults => write!(f, "right results from PyTorch's collectives"),
             Self::Clean => write!(f, "the verdict clean"),
-            Self::Named { code, host } => write!(f, "error[{code}] on {host}, and no other fault"),
+            Self::Named { code, hosts } => {
+                write!(f, "error[{code}] on {}, and no other fault", hosts.join(" and "))
+            }
+            Self::Says(text) => write!(f, "a finding that says `{text}`"),
             Self::Ranks(count) => write!(f, "{count} recorded ranks"),
             Self::Connection(protocol) => write!(f, "{protocol} traffic"),
             Self::Relayed(protocol) => write!(f, "{protocol} traffic through the relay"),

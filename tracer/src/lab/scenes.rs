@@ -22,6 +22,8 @@ pub enum Fault {
     PortInUse,
     PortRace,
     PortShared,
+    RankStalled,
+    CollectiveMismatch,
 }
 
 pub struct Scene {
@@ -89,9 +91,29 @@ impl Fault {
                     )
                 },
             ),
+            Self::RankStalled => (
+                "rank-stalled",
+                "Three ranks train, and rank 1 never gets its third batch.",
+                1,
+                |stage| train(stage, ["1024 1024 1024", "1024 1024", "1024 1024 1024"]),
+            ),
+            Self::CollectiveMismatch => (
+                "collective-mismatch",
+                "Three ranks train, and rank 2's third tensor is twice as long as the others'.",
+                1,
+                |stage| train(stage, ["1024 1024 1024", "1024 1024 1024", "1024 1024 2048"]),
+            ),
         };
         Scene { code, story, hosts, plant }
     }
+}
+
+/// Each rank enters an all-reduce of each of its sizes.
+fn train(stage: &mut Stage, sizes: [&str; 3]) -> Result<()> {
+    sizes.iter().enumerate().try_for_each(|(rank, sizes)| {
+        let role = format!("train {rank} 3 127.0.0.1:29400 {sizes}");
+        stage.job(0, &[], &Vec::from_iter(role.split(' ')))
+    })
 }
 
 impl Scene {

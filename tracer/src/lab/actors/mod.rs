@@ -1,5 +1,6 @@
 //! Small programs that make the socket calls of ranks, squatters and scanners.
 
+mod library;
 mod ranks;
 pub mod relay;
 
@@ -20,6 +21,8 @@ pub enum Actor {
     Bind { address: SocketAddr },
     /// Checks in as an NCCL rank does; rank 0 is also the root
     NcclRank { rank: u32, world_size: u32, root: SocketAddr },
+    /// Starts up as an NCCL rank does, and enters an all-reduce of each size
+    Train { rank: u32, world_size: u32, root: SocketAddr, sizes: Vec<usize> },
     /// One of two ranks that meet through a store and connect as Gloo does
     GlooRank { rank: u32, master: SocketAddr },
     /// Finds a free port, connects to a service, then binds the port
@@ -35,6 +38,9 @@ impl Actor {
             Self::Listen { address } => shared_listener(address).map(|listener| hold(listener)),
             Self::Bind { address } => shared_socket(address).map(|socket| hold(socket)),
             Self::NcclRank { rank, world_size, root } => ranks::nccl(rank, world_size, root),
+            Self::Train { rank, world_size, root, sizes } => {
+                ranks::train(rank, world_size, root, &sizes).map_err(io::Error::other)
+            }
             Self::GlooRank { rank, master } => ranks::gloo(rank, master).map_err(io::Error::other),
             Self::PickThenBind { service } => pick_then_bind(service),
         };

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::library::Communicator;
 use super::{shared_listener, wait_for_ever};
 use crate::team::framing::{read_sized, sized};
 use crate::team::{Seat, Store, Table};
@@ -27,6 +28,38 @@ pub fn nccl(rank: u32, world_size: u32, root: SocketAddr) -> io::Result<()> {
     let check_in = dialect.check_in(rank, world_size, reply.local_addr()?, ring.local_addr()?);
     TcpStream::connect(root)?.write_all(&dialect.opening(&check_in).concat())?;
     reply.accept().map(drop)
+}
+
+/// Goes through NCCL's bootstrap, makes an all-reduce of each of `sizes`, and then stands still.
+pub fn train(rank: u32, world_size: u32, root: SocketAddr, sizes: &[usize]) -> Result<()> {
+    let dialect = Dialect::new(22105, 1);
+    let reply_of = move |rank: u32| SocketAddr::new(root.ip(), root.port() + 1 + rank as u16);
+    let reply = TcpListener::bind(reply_of(rank))?;
+    if rank == 0 {
+        let listener = shared_listener(root)?;
+        std::thread::spawn(move || -> io::Result<()> {
+            for caller in listener.incoming().take(world_size as usize) {
+                caller?.read_to_end(&mut Vec::new())?;
+            }
+            (0..world_size).try_for_each(|rank| {
+                let next = sockaddr_bytes(reply_of((rank + 1) % world_size));
+                TcpStream::connect(reply_of(rank))?.write_all(&dialect.opening(&next).concat())
+            })
+        });
+    }
+    let communicator = Communicator::join(rank, world_size, dialect.id(root))?;
+    let check_in = dialect.check_in(rank, world_size, reply_of(rank), reply_of(rank));
+    let mut call = loop {
+        match TcpStream::connect(root) {
+            Ok(call) => break call,
+            Err(_) => std::thread::sleep(Duration::from_millis(50)),
+        }
+    };
+    call.write_all(&dialect.opening(&check_in).concat())?;
+    drop(call);
+    reply.accept()?.0.read_to_end(&mut Vec::new())?;
+    sizes.iter().for_each(|elements| communicator.all_reduce(*elements));
+    wait_for_ever()
 }
 
 pub fn gloo(rank: u32, master: SocketAddr) -> Result<()> {

@@ -1,5 +1,7 @@
 use std::collections::HashSet;
 
+use ranksnoop_capture::ThreadState;
+
 use super::{evidence, lateness, one_host};
 use crate::durations::LATE;
 use crate::model::{JobRef, Model, Posture, ProcessRef};
@@ -103,7 +105,12 @@ fn waits_for_nobody(model: &Model, job: JobRef, rank: ProcessRef) -> bool {
         }
         Some(Posture::InCollective | Posture::OnGpu) | None => false,
     };
-    is_free && !has_another_wait && !may_have_lost
+    let is_legible = model.stack_of(rank).is_some_and(|reading| match reading.stack.state {
+        ThreadState::Stopped => true,
+        ThreadState::Spinning => false,
+        _ => !reading.stack.frames.is_empty(),
+    });
+    is_free && is_legible && !has_another_wait && !may_have_lost
 }
 
 fn cite_holder(model: &Model, wait: &Wait, rank: ProcessRef, finding: &mut Finding) {
