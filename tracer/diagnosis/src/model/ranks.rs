@@ -145,6 +145,7 @@ fn takes_part(model: &Model, key: ProcessRef) -> bool {
         || process.nccl().is_some() && model.peer_listeners(key).next().is_some();
     process.launch.is_some()
         && (looks_for_master
+            || !process.handles.is_empty()
             || model.sockets_of(key).any(|socket| !socket.relays && meets(process, socket))
             || process.undecoded && listens_for_nccl())
 }
@@ -173,7 +174,12 @@ fn member(
     let largest =
         published.iter().max_by_key(|advert| (advert.world_size, std::cmp::Reverse(advert.at)));
     let by_wire = largest.and_then(|advert| Some((advert.rank?, advert.world_size)));
-    let (rank, world_size) = match (by_variable, by_wire) {
+    let by_ledger = || {
+        let numbered = model.handles_of(key).filter_map(|one| Some((one.rank?, one.size)));
+        numbered.min_by_key(|(_, size)| std::cmp::Reverse(*size))
+    };
+    let first_call = model.handles_of(key).filter_map(|one| Some(one.calls.get(&1)?.at)).min();
+    let (rank, world_size) = match (by_variable, by_wire.or_else(by_ledger)) {
         // Without a size, a variable still knows better than a group that may be a subgroup.
         (Some((rank, None)), Some((_, size))) => (rank, size.filter(|size| rank.0 < *size)),
         (Some(own), Some(stated)) => std::cmp::max_by_key(own, stated, |(_, size)| *size),
@@ -189,6 +195,7 @@ fn member(
         .min();
     let reached = match joinings.iter().all(|joining| joining.connected.is_some()) {
         _ if published.is_empty() && process.undecoded => model.inferred_stage(key, world_size),
+        _ if published.is_empty() && first_call.is_some() => Stage::Connected,
         _ if published.is_empty() && reached_store.is_some() => Stage::ReachedStore,
         _ if published.is_empty() => Stage::Started,
         true => Stage::Connected,
@@ -206,7 +213,8 @@ fn member(
     });
     let inferred = (process.undecoded && reached == Stage::Connected)
         .then(|| sockets().map(|socket| socket.established.unwrap_or(socket.opened)).max());
-    let first_connected = joinings.first().map_or(inferred.flatten(), |joining| joining.connected);
+    let first_connected =
+        joinings.first().map_or(inferred.flatten().or(first_call), |joining| joining.connected);
     Some(Member { rank, world_size, reached, first_connected, arrived, reached_store, joinings })
 }
 
@@ -295,7 +303,9 @@ impl Model {
                         .as_ref()
                         .is_some_and(|member| member.reached == Stage::ReachedStore)
         };
-        (self.has_training_traffic(job) || ranks.values().any(|process| self[*process].undecoded))
+        let is_known_otherwise =
+            |rank: &ProcessRef| self[*rank].undecoded || self.last_call(*rank).is_some();
+        (self.has_training_traffic(job) || ranks.values().any(is_known_otherwise))
             && if ranks.is_empty() { self.succeeded(job) } else { ranks.values().all(through) }
     }
 }

@@ -32,7 +32,7 @@ pub fn nccl(rank: u32, world_size: u32, root: SocketAddr) -> io::Result<()> {
 
 /// Goes through NCCL's bootstrap, makes an all-reduce of each of `sizes`, and then stands still.
 pub fn train(rank: u32, world_size: u32, root: SocketAddr, sizes: &[usize]) -> Result<()> {
-    let dialect = Dialect::new(22105, 1);
+    let dialect = Dialect::new(22105, 0x9e37_79b9_7f4a_7c15);
     let reply_of = move |rank: u32| SocketAddr::new(root.ip(), root.port() + 1 + rank as u16);
     let reply = TcpListener::bind(reply_of(rank))?;
     if rank == 0 {

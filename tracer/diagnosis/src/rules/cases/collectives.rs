@@ -214,3 +214,14 @@ fn one_host_names_its_own_culprit_or_the_hosts_to_look_at() {
     assert_names(&captures[..1], Code::RankStalled, HINT, &[]);
     assert!(findings(&captures[..1]).contains("all wait, for a rank on 10.0.0.2"));
 }
+
+#[test]
+fn ranks_that_only_their_ledgers_show() {
+    let mut scene = Scene::new(1);
+    let ranks = [0, 1, 2].map(|_| scene.process(0, "train.py"));
+    let mut world = scene.communicator("gloo", &ranks);
+    scene.all_reduce(&mut world);
+    scene.all_reduce(&mut world[..2]);
+    scene.stands(ranks[2], "read_next_shard", "sleeping");
+    assert_names(&scene.stopped(), Code::RankStalled, PROVEN, &[2]);
+}
