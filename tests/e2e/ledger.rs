@@ -280,9 +280,11 @@ for seed in range(40):
   file.write(lie); file.truncate(1 << 36)
   kept.append(mmap.mmap(file.fileno(), 4096, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC))
   os.unlink(file.name)
-double.await_probes(); double.join('world', 0, 1).all_reduce(1); os._exit(0)";
-    lab.run(0, Program::on_double(&old_nccl(), 0, code)).succeeds();
-    assert_eq!(lab.communicators(0)[0].calls(), ["AllReduce 1 F32"]);
+double.await_probes(); double.join('world', 0, 1).all_reduce(1); time.sleep(3600)";
+    let _job = lab.run(0, Program::on_double(&old_nccl(), 0, code));
+    lab.wait_for_ledger(0, "the real one is counted", |world| world.count() == 1);
+    let recorder = procfs::process::Process::new(lab.helper(RECORDER).as_raw()).unwrap();
+    assert!(recorder.status().unwrap().vmhwm.unwrap() < 512 << 10);
 }
 
 fn for_ever() -> Program {

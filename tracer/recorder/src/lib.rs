@@ -7,6 +7,7 @@ pub mod capabilities;
 mod client;
 mod command_line;
 mod debug_log;
+mod elf;
 pub mod firewall;
 mod holders;
 pub mod host;

@@ -4,13 +4,11 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use object::{Object, ObjectSection, ReadCache};
-
+use super::elf::Elf;
 use super::job_files::Root;
 use super::proc::Handle;
 use ranksnoop_capture::{Libraries, NcclLibrary, ProcessId};
@@ -123,23 +121,13 @@ fn inspect(
 
 /// The number in the banner that every release keeps among its constants.
 fn version_in(file: File) -> Option<String> {
-    let cache = ReadCache::new(file);
-    let (start, length) =
-        object::File::parse(&cache).ok()?.section_by_name(".rodata")?.file_range()?;
-    let mut file = cache.into_inner();
-    file.seek(SeekFrom::Start(start)).ok()?;
-    let (mut section, mut window) = (file.take(length), Vec::new());
-    while (&mut section).take(1 << 20).read_to_end(&mut window).ok()? > 0 {
+    Elf::parse(&file)?.find_constant(BANNER.len() + LONGEST_VERSION, |bytes| {
         let number = |at: usize| {
-            let text = window.get(at + BANNER.len()..)?.get(..LONGEST_VERSION)?;
+            let text = bytes.get(at + BANNER.len()..)?.get(..LONGEST_VERSION)?;
             let number = text.split(|byte| !byte.is_ascii_digit() && *byte != b'.').next()?;
             Some(String::from_utf8_lossy(number).into_owned())
                 .filter(|number| number.split('.').count() == 3)
         };
-        if let Some(version) = memchr::memmem::find_iter(&window, BANNER).find_map(number) {
-            return Some(version);
-        }
-        window.drain(..window.len().saturating_sub(BANNER.len() + LONGEST_VERSION));
-    }
-    None
+        memchr::memmem::find_iter(bytes, BANNER).find_map(number)
+    })
 }

@@ -24,34 +24,45 @@ struct Mapping {
 pub struct MappedFile {
     /// As the process names it.
     pub path: String,
+    identity: [String; 2],
+    /// Those of its code: at least one.
     mappings: Vec<Mapping>,
+}
+
+/// A line of /proc/PID/maps.
+struct Line<'a> {
+    /// The device and the inode.
+    identity: [&'a str; 2],
+    path: &'a str,
+    mapping: Mapping,
 }
 
 pub fn of(process: &Handle) -> Vec<MappedFile> {
     let maps = process.text("maps").unwrap_or_default();
+    let is_code =
+        |line: &&str| line.split_once(' ').is_some_and(|(_, rest)| rest.get(2..3) == Some("x"));
     let mut files = BTreeMap::new();
-    for (identity, path, mapping) in maps.lines().filter_map(parse) {
-        let new = || MappedFile { path: path.into(), mappings: Vec::new() };
+    for Line { identity, path, mapping } in maps.lines().filter(is_code).filter_map(parse) {
+        let new = || MappedFile {
+            path: path.into(),
+            identity: identity.map(String::from),
+            mappings: Vec::new(),
+        };
         files.entry(identity).or_insert_with(new).mappings.push(mapping);
     }
     files.into_values().collect()
 }
 
-fn parse(line: &str) -> Option<([&str; 2], &str, Mapping)> {
-    let (range, rest) = line.split_once(' ')?;
-    if rest.as_bytes().get(2) != Some(&b'x') {
-        return None;
-    }
-    let [access, offset, device, inode, path] = rest.splitn(5, ' ').collect::<Vec<_>>()[..] else {
-        return None;
-    };
+fn parse(line: &str) -> Option<Line<'_>> {
+    let fields: Vec<_> = line.splitn(6, ' ').collect();
+    let [range, access, offset, device, inode, path] = fields[..] else { return None };
     let (number, (start, end)) = (|hex| u64::from_str_radix(hex, 16).ok(), range.split_once('-')?);
     let mapping = Mapping {
         addresses: number(start)?..number(end)?,
         offset: number(offset)?,
         takes_probes: access.ends_with("-xp"),
     };
-    (inode != "0").then_some(([device, inode], path.trim_start(), mapping))
+    (inode != "0").then_some(Line { identity: [device, inode], path: path.trim_start(), mapping })
 }
 
 impl MappedFile {
@@ -63,14 +74,18 @@ impl MappedFile {
         })
     }
 
-    /// The file, not yet opened. It fails if the mappings have changed since they were listed.
+    /// The file, not yet opened.
     pub fn place(&self, process: &Handle) -> io::Result<File> {
-        let mut place = Err(io::Error::from_raw_os_error(libc::ENOENT));
-        for Mapping { addresses: Range { start, end }, .. } in &self.mappings {
-            let link = process.path(&format!("map_files/{start:x}-{end:x}"));
-            place = place.or_else(|_| open_with(libc::O_PATH, link));
-        }
-        place
+        let through = |Mapping { addresses: Range { start, end }, .. }: &Mapping| {
+            open_with(libc::O_PATH, process.path(&format!("map_files/{start:x}-{end:x}")))
+        };
+        through(&self.mappings[0]).or_else(|error| {
+            // A link is named by its exact range, and that of code changes while it is patched.
+            let maps = process.text("maps").unwrap_or_default();
+            let mut own =
+                maps.lines().filter_map(parse).filter(|line| self.identity == line.identity);
+            own.find_map(|line| through(&line.mapping).ok()).ok_or(error)
+        })
     }
 }
 

@@ -7,7 +7,6 @@ mod plan;
 mod prober;
 mod readings;
 mod sampler;
-mod symbols;
 mod uprobes;
 
 pub use self::functions::{library, signature};

@@ -6,7 +6,7 @@ use std::fs::File;
 use ranksnoop_ebpf::{Action, EntryPoint, NONE, TorchLayout};
 
 use super::functions::{self, Family, Function};
-use super::symbols::{Elf, Symbol, Table};
+use crate::elf::{Elf, Symbol, Table};
 use ranksnoop_capture::Library;
 
 /// Where `TensorImpl` keeps its element count and type in PyTorch 2.7.1 and 2.13, on x86-64.
@@ -51,14 +51,14 @@ pub fn of(file: &File, role: Role) -> Plan {
     let mut symbols = elf.functions(Table::Exported, &prefixes, wanted);
     let has = |symbols: &[Symbol], name| symbols.iter().any(|symbol| symbol.name == name);
     // What links NCCL in need not export it.
-    if role == Role::Program || elf.has_gpu_code && !has(&symbols, TWIN) {
+    if role == Role::Program || elf.has_gpu_code() && !has(&symbols, TWIN) {
         symbols.extend(elf.functions(Table::All, &["nccl", TWIN], wanted));
     }
     let layout = torch_layout(&elf, &symbols);
     let is_nccl = has(&symbols, TWIN)
         || match role {
             // One that looks functions up and has no kernels passes its calls on to the real one.
-            Role::Named(Family::Library(Library::Nccl)) => elf.has_gpu_code || !elf.uses("dlsym"),
+            Role::Named(Family::Library(Library::Nccl)) => elf.has_gpu_code() || !elf.uses("dlsym"),
             _ => role == Role::Program,
         };
 

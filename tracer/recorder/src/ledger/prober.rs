@@ -30,7 +30,8 @@ const SWEEP: Duration = Duration::from_secs(1);
 /// How often to look at a process whose mappings change under the look.
 const ATTEMPTS: usize = 8;
 const MOST_PLANS: usize = 8192;
-/// Of one image, so that it cannot take the room of the others.
+/// These two are of one image, so that it cannot take the room of the others.
+const MOST_LIBRARIES: usize = 16;
 const MOST_ENTRY_POINTS: usize = 512;
 
 /// One process between two `exec`s.
@@ -229,6 +230,9 @@ impl Prober {
         let (pid, is_new) = (process.handle.pid, !process.probes.contains_key(&(id, family)));
         if is_new && points.iter().any(|(offset, _)| mapped.addresses(*offset).next().is_none()) {
             return Err(Errno(libc::EFAULT));
+        }
+        if is_new && process.probes.len() >= MOST_LIBRARIES {
+            return Err(Errno(libc::ENOSPC));
         }
         let Image(image) = self.image(process).ok_or(Errno(libc::ESRCH))?;
         let places = points.iter().flat_map(|(offset, point)| {

@@ -1,6 +1,6 @@
-//! Finds functions by name in an ELF file that the job chose.
+//! Finds functions and constants in an ELF file that the job chose.
 //!
-//! Any size in it may be a lie, so tables are read in pieces, and only up to a limit.
+//! Any size in it may be a lie, so sections are read in pieces, and only up to a limit.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,11 +9,10 @@ use std::os::unix::fs::FileExt;
 use memchr::memmem;
 use object::elf::{self, FileHeader64, SectionHeader64, Sym64};
 use object::read::elf::{FileHeader, SectionHeader, Sym};
-use object::{LittleEndian, ReadCache, SectionIndex};
+use object::{LittleEndian, Pod, SectionIndex};
 
-const MOST_SECTIONS: u16 = 4096;
-/// PyTorch's largest is 80 MB.
-const LARGEST_TABLE: u64 = 512 << 20;
+/// PyTorch's largest table is 80 MB.
+const LARGEST_SECTION: u64 = 512 << 20;
 const PIECE: usize = 1024 * size_of::<Sym64<LittleEndian>>();
 const LONGEST_NAME: usize = 512;
 const MOST_NAMES: usize = 1024;
@@ -30,7 +29,7 @@ pub struct Symbol {
 pub struct Elf<'a> {
     file: &'a File,
     sections: Vec<Section>,
-    pub has_gpu_code: bool,
+    section_names: SectionIndex,
 }
 
 #[derive(Clone, Copy)]
@@ -42,16 +41,25 @@ pub enum Table {
 
 impl<'a> Elf<'a> {
     pub fn parse(file: &'a File) -> Option<Self> {
-        let cache = ReadCache::new(file);
-        let header = FileHeader64::<LittleEndian>::parse(&cache).ok()?;
-        // 0 stands for a count that does not fit.
-        if !(1..=MOST_SECTIONS).contains(&header.e_shnum(header.endian().ok()?)) {
-            return None;
-        }
-        let table = header.sections(LittleEndian, &cache).ok()?;
-        let has = |name: &str| table.section_by_name(LittleEndian, name.as_bytes()).is_some();
-        let has_gpu_code = has(".nv_fatbin") || has(".hip_fatbin");
-        Some(Self { file, sections: table.iter().copied().collect(), has_gpu_code })
+        let header: FileHeader64<LittleEndian> = *read_array(file, 0, 1)?.first()?;
+        let endian = header.endian().ok().filter(|_| header.is_supported())?;
+        let sections = read_array(file, header.e_shoff(endian), header.e_shnum(endian))?;
+        let section_names = SectionIndex(header.e_shstrndx(endian).0.into());
+        Some(Self { file, sections, section_names })
+    }
+
+    fn section_named(&self, name: &str) -> Option<&Section> {
+        let places = self.names(self.section(self.section_names)?, &[name], |found| found == name);
+        self.sections.iter().find(|section| places.contains_key(&section.sh_name(LittleEndian)))
+    }
+
+    pub fn has_gpu_code(&self) -> bool {
+        [".nv_fatbin", ".hip_fatbin"].into_iter().any(|name| self.section_named(name).is_some())
+    }
+
+    /// The first thing that `find` finds in a piece of the constants. Pieces overlap by `longest`.
+    pub fn find_constant<T>(&self, longest: usize, find: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
+        self.pieces(self.section_named(".rodata")?, longest).find_map(|(_, bytes)| find(&bytes))
     }
 
     /// The functions whose names begin with one of `prefixes` and are `wanted`.
@@ -68,9 +76,9 @@ impl<'a> Elf<'a> {
         }
         let mut places: Vec<u32> = names.keys().copied().collect();
         places.sort_unstable();
-        self.read(symbols, 0, |_, bytes| {
+        for (_, bytes) in self.table_pieces(symbols, 0) {
             let count = bytes.len() / size_of::<Sym64<LittleEndian>>();
-            let parsed = object::slice_from_bytes::<Sym64<LittleEndian>>(bytes, count);
+            let parsed = object::slice_from_bytes::<Sym64<LittleEndian>>(&bytes, count);
             for symbol in parsed.map_or(&[][..], |(symbols, _)| symbols) {
                 let place = symbol.st_name(LittleEndian);
                 if places.binary_search(&place).is_ok()
@@ -80,7 +88,7 @@ impl<'a> Elf<'a> {
                     found.push(Symbol { name, offset, size: symbol.st_size(LittleEndian) });
                 }
             }
-        });
+        }
         found
     }
 
@@ -126,8 +134,8 @@ impl<'a> Elf<'a> {
     ) -> HashMap<u32, String> {
         let finders: Vec<_> = prefixes.iter().map(memmem::Finder::new).collect();
         let mut names = HashMap::new();
-        self.read(strings, LONGEST_NAME, |start, bytes| {
-            for at in finders.iter().flat_map(|finder| finder.find_iter(bytes)) {
+        for (start, bytes) in self.table_pieces(strings, LONGEST_NAME) {
+            for at in finders.iter().flat_map(|finder| finder.find_iter(&bytes)) {
                 let rest = &bytes[at..bytes.len().min(at + LONGEST_NAME)];
                 if let Some(length) = memchr::memchr(0, rest)
                     && let Ok(name) = str::from_utf8(&rest[..length])
@@ -137,22 +145,32 @@ impl<'a> Elf<'a> {
                     names.insert(start as u32 + at as u32, name.to_owned());
                 }
             }
-        });
+        }
         names
     }
 
-    /// Gives `take` each piece of a section with its position, and `overlap` bytes of the next.
-    fn read(&self, section: &Section, overlap: usize, mut take: impl FnMut(u64, &[u8])) {
-        let size = section.sh_size(LittleEndian).min(LARGEST_TABLE);
-        let mut buffer = vec![0; PIECE + overlap];
-        for start in (0..size).step_by(PIECE) {
-            let piece = &mut buffer[..(size - start).min((PIECE + overlap) as u64) as usize];
-            let offset = section.sh_offset(LittleEndian).saturating_add(start);
-            // No real table has so many zeroes, and a sparse file can have any number.
-            if self.file.read_exact_at(piece, offset).is_err() || piece.starts_with(&[0; 4096]) {
-                return;
-            }
-            take(start, piece);
-        }
+    /// Each piece of a section with its position, and `overlap` bytes of the next.
+    fn pieces(&self, section: &Section, overlap: usize) -> impl Iterator<Item = (u64, Vec<u8>)> {
+        let (offset, size) = (section.sh_offset(LittleEndian), section.sh_size(LittleEndian));
+        (0..size.min(LARGEST_SECTION)).step_by(PIECE).map_while(move |start| {
+            let mut piece = vec![0; (size - start).min((PIECE + overlap) as u64) as usize];
+            self.file.read_exact_at(&mut piece, offset.checked_add(start)?).ok()?;
+            Some((start, piece))
+        })
     }
+
+    /// No real table has a page of zeroes, and a sparse file can have any number.
+    fn table_pieces(
+        &self,
+        table: &Section,
+        overlap: usize,
+    ) -> impl Iterator<Item = (u64, Vec<u8>)> {
+        self.pieces(table, overlap).take_while(|(_, piece)| !piece.starts_with(&[0; 4096]))
+    }
+}
+
+fn read_array<T: Pod>(file: &File, offset: u64, count: u16) -> Option<Vec<T>> {
+    let mut bytes = vec![0; usize::from(count) * size_of::<T>()];
+    file.read_exact_at(&mut bytes, offset).ok()?;
+    Some(object::slice_from_all_bytes(&bytes).ok()?.to_vec())
 }
