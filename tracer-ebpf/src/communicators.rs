@@ -99,9 +99,13 @@ fn bind_slot(image: u32, slot: u64, in_use: u64, reused: u64) {
     let is_free = ledgers::get(token_of(image, handle)).is_none_or(|holder| {
         unbound.is_split == 0 && (holder.entered == 0 || holder.making == Making::Unseen as u8)
     });
-    let binds = is_written && is_free;
-    if (binds || is_reused) && UNBOUND.remove(key).is_ok() && binds {
-        bind(image, handle, unbound.token);
+    if is_written && is_free {
+        // Of several threads, the one that removes it binds it.
+        if UNBOUND.remove(key).is_ok() {
+            bind(image, handle, unbound.token);
+        }
+    } else if is_reused {
+        let _ = UNBOUND.remove(key);
     }
 }
 

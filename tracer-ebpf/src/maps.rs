@@ -50,7 +50,7 @@ pub fn emit_ending(kind: Kind, pid: u32, status: i32) {
     let record = ExitRecord { head, status: status.into() };
     let wake = if kind == Kind::Signal { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     if RECORDS.output::<ExitRecord>(&record, wake.into()).is_err()
-        && LATE_EXITS.push(&record, 0).is_err()
+        && LATE_EXITS.push(record, 0).is_err()
     {
         count(Loss::RingFull);
     }
