@@ -19,8 +19,8 @@ enum Rival<'a> {
     Ranksnoop(usize),
     /// Counts the calls of these functions.
     Bpftrace(PathBuf, &'a [&'a str]),
-    /// The same job, with a setting of PyTorch's that can only be made at its start.
-    Setting(&'a str, Box<Trial<'a>>),
+    /// The same job, started again, since PyTorch reads the setting only once.
+    FlightRecorder(Box<Trial<'a>>),
 }
 
 fn stretch(job: &mut Trial) -> f64 {
@@ -33,7 +33,7 @@ impl Rival<'_> {
         match self {
             Self::Ranksnoop(_) => "ranksnoop attach",
             Self::Bpftrace(..) => "bpftrace, counting",
-            Self::Setting(name, _) => name,
+            Self::FlightRecorder(_) => "Flight Recorder",
         }
     }
 
@@ -41,7 +41,7 @@ impl Rival<'_> {
         let mut tracer = match self {
             Self::Ranksnoop(processes) => attach(lab, job, *processes),
             Self::Bpftrace(library, functions) => bpftrace(lab, library, functions),
-            Self::Setting(_, own) => return stretch(own),
+            Self::FlightRecorder(own) => return stretch(own),
         };
         let time = stretch(job);
         tracer.stop();
@@ -97,7 +97,7 @@ fn compare(lab: &Lab, title: &str, rounds: u32, mut job: Trial, mut rivals: Vec<
         let ratio = Estimate::of(pairs.iter().map(|(traced, bare)| traced / bare));
         let added = Estimate::of(pairs.iter().map(|(traced, bare)| traced - bare));
         println!("| {} | {} | {ratio} | {added:.0} |", rival.name(), pairs.len());
-        if let Rival::Setting(_, own) = rival {
+        if let Rival::FlightRecorder(own) = rival {
             own.finish();
         }
     }
@@ -117,21 +117,20 @@ pub fn calls(lab: &Lab, rounds: u32) {
 }
 
 pub fn ddp(lab: &Lab, rounds: u32) {
-    let job = |port, name, value| {
+    // TORCH_DISTRIBUTED_DEBUG=DETAIL is no rival: with it PyTorch 2.13 crashes as it sets DDP up.
+    let job = |port: u16, recorded_calls: u32| {
         let mut workload = workloads::ddp(lab);
-        let program = workload.program.env("MASTER_PORT", port).env("TORCH_FR_BUFFER_SIZE", 0);
-        workload.program = program.env(name, value);
+        let program = workload.program.env("MASTER_PORT", port);
+        workload.program = program.env("TORCH_FR_BUFFER_SIZE", recorded_calls);
         Trial::start(lab, Tracer::Untraced, &workload)
     };
     let library = provided("RANKSNOOP_TEST_TORCH")[0].join("lib/libtorch_cpu.so");
     let rivals = vec![
         Rival::Ranksnoop(2),
         Rival::Bpftrace(library, &[GLOO_ALL_REDUCE]),
-        Rival::Setting("Flight Recorder", job(29501, "TORCH_FR_BUFFER_SIZE", "2000").into()),
-        Rival::Setting("DETAIL", job(29502, "TORCH_DISTRIBUTED_DEBUG", "DETAIL").into()),
+        Rival::FlightRecorder(job(29501, 2000).into()),
     ];
-    let plain = job(29500, "TORCH_DISTRIBUTED_DEBUG", "OFF");
-    compare(lab, "One DDP step on Gloo", rounds, plain, rivals);
+    compare(lab, "One DDP step on Gloo", rounds, job(29500, 0), rivals);
 }
 
 pub fn growth(lab: &Lab) {
