@@ -186,7 +186,8 @@ impl CallTracer {
     /// The samples are not wanted, but taking them frees what has closed.
     fn tend_ledgers(&mut self) {
         let Some(ledgers) = &mut self.ledgers else { return };
-        for event in ledgers.sample(Moment::Tick, |pid, tick| self.processes.started_at(pid, tick))
+        for event in
+            ledgers.sample(Moment::Tick, now(), |pid, tick| self.processes.started_at(pid, tick))
         {
             if let Body::Probed { refused: Some(errno), .. } = event.body {
                 let warning =

@@ -51,7 +51,7 @@ pub enum News {
         refused: Option<Errno>,
         at: HostTime,
     },
-    Ended(Image),
+    Ended(Image, HostTime),
 }
 
 pub struct Parts {
@@ -142,7 +142,7 @@ impl Prober {
             let _ = self.kernel.entry_points.remove(&[pid.into(), address]);
         }
         process.probes.into_values().for_each(|probes| drop(self.discarded.send(probes)));
-        process.image.into_iter().for_each(|image| drop(self.news.send(News::Ended(image))));
+        process.image.into_iter().for_each(|image| drop(self.news.send(News::Ended(image, now()))));
     }
 
     fn look_at(&mut self, pid: u32, open: impl FnOnce() -> Option<Handle>) {

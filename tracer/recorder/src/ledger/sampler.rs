@@ -30,16 +30,16 @@ pub enum Moment {
     Tick,
     /// Somebody waits for all that has happened.
     Sync,
-    /// The job is sent a signal at this time.
-    Signal(HostTime),
-    Exit(Pid, HostTime),
+    /// The job is sent a signal.
+    Signal,
+    Exit(Pid),
 }
 
 struct Owner {
     pid: Pid,
     started: u64,
     process: Option<ProcessId>,
-    has_ended: bool,
+    ended: Option<HostTime>,
     /// `Probed` waits until the process is in the capture.
     untold: Vec<(HostTime, Library, Option<ranksnoop_capture::Errno>)>,
     activity: KernelActivity,
@@ -81,10 +81,14 @@ impl Ledgers {
         self.marks.entry(Token(record.token)).or_default().push(call);
     }
 
+    /// The kernel's records up to `at` must have been handled. What ends later is kept until the
+    /// next sample, since its marks may still be among the rest.
+    ///
     /// `identify` gives the process with a pid and a start time, if the kernel has introduced it.
     pub fn sample(
         &mut self,
         moment: Moment,
+        at: HostTime,
         identify: impl Fn(Pid, u64) -> Option<ProcessId>,
     ) -> Vec<Event> {
         self.read_news();
@@ -92,19 +96,19 @@ impl Ledgers {
         for owner in self.owners.values_mut() {
             owner.process = owner.process.or_else(|| identify(owner.pid, owner.started));
         }
-        let is_exiting = |owner: &Owner| matches!(moment, Moment::Exit(pid, _) if pid == owner.pid);
+        let is_exiting = |owner: &Owner| moment == Moment::Exit(owner.pid);
         if matches!(moment, Moment::Exit(..)) && !self.owners.values().any(is_exiting) {
             return out;
         }
-        // The prober notices an exit too, and may do so before its record is read.
         let is_over =
-            |owner: &Owner| is_exiting(owner) || owner.has_ended && moment == Moment::Tick;
+            |owner: &Owner| is_exiting(owner) || owner.ended.is_some_and(|ended| ended <= at);
         let over: HashSet<Image> =
             self.owners.iter().filter(|(_, owner)| is_over(owner)).map(|(id, _)| *id).collect();
         self.tell_probed(&mut out);
         let readings = self.maps.read();
-        let is_last =
-            |ledger: &KernelLedger| ledger.closed_at != 0 || over.contains(&Image(ledger.image));
+        let is_last = |ledger: &KernelLedger| {
+            (1..=at.0).contains(&ledger.closed_at) || over.contains(&Image(ledger.image))
+        };
         for (token, Reading { ledger, .. }) in &readings {
             // A Gloo group's constructor names it at once, unless its store is of an unknown kind.
             let is_unnamed = ledger.making == Making::Constructing as u8 && ledger.entered == 0;
@@ -112,7 +116,7 @@ impl Ledgers {
                 self.announce(*token, ledger, &readings, &mut out);
             }
         }
-        self.write_changes(moment, &readings, !over.is_empty(), &mut out);
+        self.write_changes(moment, at, &readings, !over.is_empty(), &mut out);
         for (token, reading) in readings.iter().filter(|(_, reading)| is_last(&reading.ledger)) {
             out.extend(self.close(*token, reading));
         }
@@ -130,9 +134,8 @@ impl Ledgers {
         for news in self.news.try_iter() {
             match news {
                 News::Began { image, pid, started } => {
-                    let (process, has_ended, untold, activity, id_uses) = Default::default();
-                    let owner =
-                        Owner { pid, started, process, has_ended, untold, activity, id_uses };
+                    let (process, ended, untold, activity, id_uses) = Default::default();
+                    let owner = Owner { pid, started, process, ended, untold, activity, id_uses };
                     self.owners.insert(image, owner);
                 }
                 News::Probed { image, library, refused, at } => {
@@ -140,8 +143,8 @@ impl Ledgers {
                         owner.untold.push((at, library, refused));
                     }
                 }
-                News::Ended(image) => {
-                    self.owners.entry(image).and_modify(|owner| owner.has_ended = true);
+                News::Ended(image, at) => {
+                    self.owners.entry(image).and_modify(|owner| owner.ended = Some(at));
                 }
             }
         }
@@ -235,6 +238,7 @@ impl Ledgers {
     fn write_changes(
         &mut self,
         moment: Moment,
+        at: HostTime,
         readings: &[(Token, Reading)],
         has_ending: bool,
         out: &mut Vec<Event>,
@@ -270,7 +274,7 @@ impl Ledgers {
         }
         // What has not moved since a signal or an exit was already so just before it.
         let stamp = |last: Option<HostTime>| match moment {
-            Moment::Signal(at) | Moment::Exit(_, at) if last < Some(at) => HostTime(at.0 - 1),
+            Moment::Signal | Moment::Exit(_) if last < Some(at) => HostTime(at.0 - 1),
             _ => t,
         };
         for (token, last, closed, ledger) in ledgers {

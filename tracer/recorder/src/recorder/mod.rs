@@ -24,7 +24,7 @@ use super::scope::Scope;
 use super::sockets::Sockets;
 use super::watched::Watched;
 use super::{host, now};
-use ranksnoop_capture::{Body, Depth, Event, LaunchId, Netns, Pid};
+use ranksnoop_capture::{Body, Depth, Event, HostTime, LaunchId, Netns, Pid};
 
 const REVIEW: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_secs(1);
@@ -175,9 +175,9 @@ impl Recorder {
         }
     }
 
-    fn sample_ledgers(&mut self, moment: Moment) {
+    fn sample_ledgers(&mut self, moment: Moment, at: HostTime) {
         let Some(ledgers) = &mut self.ledgers else { return };
-        let events = ledgers.sample(moment, |pid, tick| self.processes.started_at(pid, tick));
+        let events = ledgers.sample(moment, at, |pid, tick| self.processes.started_at(pid, tick));
         events.into_iter().for_each(|event| self.scope.admit(event, &mut self.out));
     }
 
@@ -206,7 +206,7 @@ impl Recorder {
         if sample && self.scope.has_live_sockets() {
             self.sample();
         }
-        self.sample_ledgers(if wait { Moment::Sync } else { Moment::Tick });
+        self.sample_ledgers(if wait { Moment::Sync } else { Moment::Tick }, t);
         self.note_libraries(wait);
         for watched in self.watched.values_mut() {
             watched.examined.clear();

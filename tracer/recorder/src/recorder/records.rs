@@ -44,11 +44,11 @@ impl Recorder {
                     None => Body::Signal { process: self.processes.known(head.pid)?, signal },
                 };
                 self.sample_due |= matches!(body, Body::Stop { .. });
-                self.sample_ledgers(Moment::Signal(t));
+                self.sample_ledgers(Moment::Signal, t);
                 events.push(Event { t, body });
             }
             Record::Exit(status) => {
-                self.sample_ledgers(Moment::Exit(Pid(head.pid), t));
+                self.sample_ledgers(Moment::Exit(Pid(head.pid)), t);
                 let body = self.processes.exit(head.pid, status)?;
                 let end = self.adoption.exit(head.pid, &body);
                 events.extend([body].into_iter().chain(end).map(|body| Event { t, body }));
