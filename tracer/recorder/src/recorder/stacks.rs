@@ -34,7 +34,7 @@ impl Recorder {
         let noted = self.out.len();
         // A ledger that moves is written more seldom than a quiet one is read.
         if due.iter().any(|process| stacks.progress.has_ledger(*process)) {
-            self.sample_ledgers(Moment::Sync);
+            self.sample_ledgers(Moment::Sync, now());
         }
         let Some((stacks, _)) = &mut self.stacks else { return };
         for (process, event) in stacks.finished(matches!(answer, Some(Reply::Synced))) {
