@@ -158,6 +158,8 @@ class PyTorch:
         device = torch.device("cuda:0") if any("split" in step for step in sys.argv) else None
         self.dist.init_process_group("nccl", rank=RANK, world_size=SIZE, device_id=device)
         self.store = self.dist.distributed_c10d._get_default_store()
+        # A copy to the GPU would wait for the calls before it.
+        self.tensor = torch.ones(2048).cuda()
         self.torch = torch
         self.groups = [None]
 
@@ -175,12 +177,12 @@ class PyTorch:
 
     def pair(self, ranks):
         if ranks[0] == RANK:
-            self.dist.send(self.torch.ones(4).cuda(), ranks[1])
+            self.dist.send(self.tensor, ranks[1])
         elif ranks[1] == RANK:
-            self.dist.recv(self.torch.ones(4).cuda(), ranks[0])
+            self.dist.recv(self.tensor, ranks[0])
 
     def reduce(self, count=4, group=0):
-        self.dist.all_reduce(self.torch.ones(count).cuda(), group=self.groups[group])
+        self.dist.all_reduce(self.tensor[:count], group=self.groups[group])
 
     def synchronize(self):
         self.torch.cuda.synchronize()

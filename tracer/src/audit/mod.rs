@@ -19,7 +19,7 @@ use self::checks::{CHECKS, Check};
 pub use self::results::Results;
 use self::trial::{Role, Tally};
 use crate::session::Observer;
-use crate::team::{Seat, Store, Table};
+use crate::team::{Placement, Store, Table};
 use ranksnoop_recorder::host;
 
 /// One check along one path.
@@ -44,14 +44,18 @@ impl Measured {
     }
 }
 
-pub fn measure(seat: Option<&Seat>, patience: Duration, observer: &Observer) -> Result<Measured> {
+pub fn measure(
+    placement: Option<&Placement>,
+    patience: Duration,
+    observer: &Observer,
+) -> Result<Measured> {
     // Hundreds of attempts are open at once.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let mut measured = Measured::default();
     // First, since the hosts start together and their own checks take different times.
-    if let Some(seat) = seat.filter(|seat| seat.world_size > 1) {
-        measured.unfinished = between_hosts(seat, patience, observer, &mut measured.trials)
+    if let Some(placement) = placement.filter(|placement| placement.world_size > 1) {
+        measured.unfinished = between_hosts(placement, patience, observer, &mut measured.trials)
             .err()
             .map(|error| format!("{error:#}"));
     }
@@ -91,22 +95,22 @@ fn local_addresses() -> Vec<(String, IpAddr)> {
 
 /// Each rank is the client of the next and the server of the previous.
 fn between_hosts(
-    seat: &Seat,
+    placement: &Placement,
     patience: Duration,
     observer: &Observer,
     trials: &mut Vec<Trial>,
 ) -> Result<()> {
-    let table = (seat.rank == 0 && !seat.agent_store).then(Arc::<Table>::default);
-    table.iter().try_for_each(|table| table.clone().serve(seat.port).map(drop))?;
+    let table = (placement.rank == 0 && !placement.agent_store).then(Arc::<Table>::default);
+    table.iter().try_for_each(|table| table.clone().serve(placement.port).map(drop))?;
     let open = |pair: u32| {
-        let prefix = format!("{}/audit/{pair}", seat.prefix);
+        let prefix = format!("{}/audit/{pair}", placement.prefix);
         match &table {
             Some(table) => Ok(Store::direct(table.clone(), &prefix, patience)),
-            None => Store::connect(&Seat { prefix, ..seat.clone() }, patience),
+            None => Store::connect(&Placement { prefix, ..placement.clone() }, patience),
         }
     };
-    let size = seat.world_size;
-    let (next, previous) = ((seat.rank + 1) % size, (seat.rank + size - 1) % size);
+    let size = placement.world_size;
+    let (next, previous) = ((placement.rank + 1) % size, (placement.rank + size - 1) % size);
     let mut all = open(size)?;
     // Addresses that are known to work: where each rank comes from, and where the last found rank 0.
     let endpoints = all.endpoints();
@@ -114,17 +118,17 @@ fn between_hosts(
         all.put("master", &master)?;
     }
     let own = match endpoints {
-        Some((own, _)) if seat.rank != 0 => own,
+        Some((own, _)) if placement.rank != 0 => own,
         _ => all.take("master")?,
     };
-    all.put(&format!("host/{}", seat.rank), &format!("{} {own}", host::name()))?;
+    all.put(&format!("host/{}", placement.rank), &format!("{} {own}", host::name()))?;
     let mut name = |rank| all.take::<String>(&format!("host/{rank}"));
     let roles = [
-        (Role::Client, open(seat.rank)?, format!("to {}", name(next)?)),
+        (Role::Client, open(placement.rank)?, format!("to {}", name(next)?)),
         (Role::Server(own), open(previous)?, format!("from {}", name(previous)?)),
     ];
     trials.extend(both_roles(roles, observer)?.into_iter().flatten());
-    all.part(seat)
+    all.part(placement)
 }
 
 /// Runs every check in two roles at once, and gives each role's trials.

@@ -33,16 +33,16 @@ pub struct Audit {
 
 impl Audit {
     pub fn run(self, verbose: bool) -> Result<u8> {
-        let seat = self.ranks.seat().map_err(Usage)?;
-        if seat.is_none() && self.ranks.world_size.is_some_and(|size| size > 1) {
+        let placement = self.ranks.placement().map_err(Usage)?;
+        if placement.is_none() && self.ranks.world_size.is_some_and(|size| size > 1) {
             return Err(Usage(anyhow!("--world-size needs --rank and --master")).into());
         }
         let baseline = self.baseline.as_deref().map(Baseline::read).transpose().map_err(Usage)?;
         let observer = Observer::start(&self.folder.dir, "audit", verbose)?;
-        let measured = audit::measure(seat.as_ref(), self.timeout, &observer)?;
+        let measured = audit::measure(placement.as_ref(), self.timeout, &observer)?;
         let (model, mut report) = observer.finish(measured.all_passed());
         let results = Results::new(measured, &model, baseline.as_ref());
         results.judge(&mut report);
-        self.output.write_once_per_host(seat.as_ref(), &report, &results.sections(), &results)
+        self.output.write_once_per_host(placement.as_ref(), &report, &results.sections(), &results)
     }
 }

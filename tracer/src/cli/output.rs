@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::audit::baseline::Baseline;
 use crate::failure::Usage;
-use crate::team::Seat;
+use crate::team::Placement;
 use crate::terminal;
 use ranksnoop_capture as capture;
 use ranksnoop_diagnosis::report::section::Section;
@@ -50,13 +50,15 @@ impl Output {
     /// As [`Self::write`], for the first of the processes that a launcher started on this host.
     pub fn write_once_per_host(
         &self,
-        seat: Option<&Seat>,
+        placement: Option<&Placement>,
         report: &Report,
         sections: &[Section],
         extra: &impl Serialize,
     ) -> Result<u8> {
-        match seat {
-            Some(seat) if seat.local_rank > 0 && seat.launched => Ok(report.verdict.exit_status()),
+        match placement {
+            Some(placement) if placement.local_rank > 0 && placement.launched => {
+                Ok(report.verdict.exit_status())
+            }
             _ => self.write(report, sections, extra),
         }
     }

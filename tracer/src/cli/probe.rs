@@ -58,7 +58,7 @@ impl Probe {
             backend: self.backend,
             nccl_lib: self.nccl_lib,
             python: self.python,
-            seat: self.ranks.seat().map_err(Usage)?,
+            placement: self.ranks.placement().map_err(Usage)?,
             local_ranks: self.ranks.world_size,
             sweep: self.sweep,
             deadline: self.timeout,
@@ -68,7 +68,7 @@ impl Probe {
         let (_, mut report) = observer.finish(results.completed());
         results.judge(&mut report);
         self.output.write_once_per_host(
-            request.seat.as_ref(),
+            request.placement.as_ref(),
             &report,
             &results.sections(),
             &Extra { probe: &results },

@@ -14,7 +14,7 @@ use super::interface;
 use super::libnccl::LibNccl;
 use super::ring::Ring;
 use super::worker::{News, Task, phase, tell};
-use crate::team::{Seat, Store};
+use crate::team::{Placement, Store};
 use ranksnoop_capture::Message;
 use ranksnoop_capture::wire::nccl::{self, Dialect};
 use ranksnoop_capture::wire::{sockaddr, sockaddr_bytes};
@@ -40,14 +40,14 @@ impl Ring {
             own.ip()
         )));
         phase("fetching the root's address");
-        if task.seat.rank == 0 {
+        if task.placement.rank == 0 {
             let (version, id) = match &task.nccl_lib {
                 Some(path) => {
                     let library = LibNccl::load(path)?;
                     tell(News::Using(format!("the real root of {}", library.describe())));
                     (library.version, library.unique_id()?)
                 }
-                None => (IMITATED, start_root(&runtime, own, task.seat.world_size)?),
+                None => (IMITATED, start_root(&runtime, own, task.placement.world_size)?),
             };
             store.put("nccl-version", &version)?;
             store.set("nccl-id", &id)?;
@@ -56,8 +56,8 @@ impl Ring {
         let (dialect, root) = Dialect::of_id(version, &store.get("nccl-id")?)
             .context("the id in the store is damaged")?;
         let (next, previous) =
-            runtime.block_on(Endpoint { own, dialect }.join(root, &task.seat))?;
-        Ok(Self { runtime, seat: task.seat.clone(), next, previous })
+            runtime.block_on(Endpoint { own, dialect }.join(root, &task.placement))?;
+        Ok(Self { runtime, placement: task.placement.clone(), next, previous })
     }
 }
 
@@ -163,12 +163,12 @@ impl Endpoint {
     }
 
     /// The connections to the next rank and from the previous one.
-    async fn join(self, root: SocketAddr, seat: &Seat) -> Result<(TcpStream, TcpStream)> {
+    async fn join(self, root: SocketAddr, placement: &Placement) -> Result<(TcpStream, TcpStream)> {
         phase("checking in with the root");
         let (ring, reply) = (self.listen()?, self.listen()?);
         let check_in = self.dialect.check_in(
-            seat.rank,
-            seat.world_size,
+            placement.rank,
+            placement.world_size,
             reply.local_addr()?,
             ring.local_addr()?,
         );

@@ -83,20 +83,20 @@ def sweep(steps: list[Step], rank: int, size: int) -> list[Measurement]:
 
 
 def perform(task: dict[str, Any]) -> None:
-    seat, patience = (
-        task["seat"],
+    placement, patience = (
+        task["placement"],
         datetime.timedelta(seconds=min(task["patience"]["secs"], 1e6) + 1),
     )
-    rank, size = seat["rank"], seat["world_size"]
+    rank, size = placement["rank"], placement["world_size"]
     tell("using", f"Gloo of PyTorch {torch.__version__}, through {sys.executable}")
     tell("phase", "meeting the other ranks")
-    hosts_store = rank == 0 and not seat["agent_store"]
+    hosts_store = rank == 0 and not placement["agent_store"]
     link = dist.TCPStore(
-        seat["master"], seat["port"], size, hosts_store, patience, wait_for_workers=False
+        placement["master"], placement["port"], size, hosts_store, patience, wait_for_workers=False
     )
     if hosts_store:
         tell("listening", link.port)
-    store = dist.PrefixStore(seat["prefix"], link)
+    store = dist.PrefixStore(placement["prefix"], link)
     plan = ["gloo", size, task["steps"]]
     if rank == 0:
         store.set("plan", json.dumps(plan))

@@ -24,7 +24,7 @@ pub use self::results::Results;
 use self::supervisor::Supervisor;
 use self::sweep::Sweep;
 use crate::session::Observer;
-use crate::team::Seat;
+use crate::team::Placement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -52,7 +52,7 @@ pub struct Request {
     pub nccl_lib: Option<PathBuf>,
     pub python: Option<PathBuf>,
     /// `None` to run all ranks on this host.
-    pub seat: Option<Seat>,
+    pub placement: Option<Placement>,
     pub local_ranks: Option<u32>,
     pub sweep: Sweep,
     /// The longest that any rank may go without finishing a phase.
@@ -62,13 +62,13 @@ pub struct Request {
 pub fn run(request: &Request, observer: &Observer) -> Result<Results> {
     let choice = survey::choose(request, observer)?;
     let world_size = request.local_ranks.unwrap_or(choice.gpus.unwrap_or(2));
-    let first = request.seat.clone().unwrap_or(Seat::first_of_local(world_size));
-    let shared_gpus = choice.gpus.filter(|gpus| request.seat.is_none() && *gpus < world_size);
-    let command = |seat: Seat| -> Result<Command> {
-        let rank = seat.rank;
+    let first = request.placement.clone().unwrap_or(Placement::first_of_local(world_size));
+    let shared_gpus = choice.gpus.filter(|gpus| request.placement.is_none() && *gpus < world_size);
+    let command = |placement: Placement| -> Result<Command> {
+        let rank = placement.rank;
         let task = worker::Task {
             backend: choice.backend,
-            seat,
+            placement,
             nccl_lib: choice.nccl_lib.clone(),
             steps: request.sweep.steps(choice.backend, first.world_size),
             // The supervisor's deadline comes first, and says more.
@@ -83,12 +83,13 @@ pub fn run(request: &Request, observer: &Observer) -> Result<Results> {
     };
     let mut supervisor = Supervisor::new(request.deadline, observer);
     supervisor.start(first.rank, command(first.clone())?)?;
-    if request.seat.is_none()
+    if request.placement.is_none()
         && let Some(port) = supervisor.wait_for_port()
     {
         for rank in 1..world_size {
             let local_rank = rank % shared_gpus.unwrap_or(world_size);
-            supervisor.start(rank, command(Seat { rank, local_rank, port, ..first.clone() })?)?;
+            supervisor
+                .start(rank, command(Placement { rank, local_rank, port, ..first.clone() })?)?;
         }
     }
     let mut results =

@@ -47,12 +47,12 @@ pub fn survey(library: &Path) -> Result<()> {
 impl Nccl {
     pub fn join(task: &Task, store: &mut Store) -> Result<Self> {
         phase("opening the GPU");
-        let gpu = Gpu::open(task.seat.local_rank)?;
+        let gpu = Gpu::open(task.placement.local_rank)?;
         let library =
             LibNccl::load(task.nccl_lib.as_deref().context("no NCCL library was found")?)?;
         tell(News::Using(format!("{} on {}", library.describe(), gpu.name)));
         phase("initialising NCCL");
-        if task.seat.rank == 0 {
+        if task.placement.rank == 0 {
             store.set("nccl-id", &library.unique_id()?)?;
         }
         let id = ByValue(
@@ -62,7 +62,12 @@ impl Nccl {
             (library.function("ncclCommInitRank")?, std::ptr::null_mut());
         // SAFETY: the signature is NCCL's, and the pointer is to a live local.
         let status = unsafe {
-            init(&raw mut handle, task.seat.world_size as c_int, id, task.seat.rank as c_int)
+            init(
+                &raw mut handle,
+                task.placement.world_size as c_int,
+                id,
+                task.placement.rank as c_int,
+            )
         };
         library.check("ncclCommInitRank", status)?;
         Ok(Self {

@@ -10,25 +10,26 @@ use zerocopy::IntoBytes;
 
 use super::sweep::Step;
 use super::worker::Communicator;
-use crate::team::Seat;
+use crate::team::Placement;
 
 pub struct Ring {
     pub runtime: Runtime,
-    pub seat: Seat,
+    pub placement: Placement,
     pub next: TcpStream,
     pub previous: TcpStream,
 }
 
 impl Communicator for Ring {
     fn run(&mut self, step: &Step, input: &[f32], outputs: &mut [f32]) -> Result<Duration> {
-        let Self { runtime, seat, next, previous } = self;
+        let Self { runtime, placement, next, previous } = self;
         runtime.block_on(async {
             // A barrier, so that no rank's time includes another's checking.
-            all_reduce(seat, next, previous, &mut vec![0.0; seat.world_size as usize]).await?;
+            all_reduce(placement, next, previous, &mut vec![0.0; placement.world_size as usize])
+                .await?;
             let started = Instant::now();
             for output in outputs.chunks_mut(step.outputs) {
                 output.copy_from_slice(input);
-                all_reduce(seat, next, previous, output).await?;
+                all_reduce(placement, next, previous, output).await?;
             }
             Ok(started.elapsed())
         })
@@ -37,12 +38,13 @@ impl Communicator for Ring {
 
 /// Each chunk goes once round the ring being summed, and once more being copied.
 async fn all_reduce(
-    seat: &Seat,
+    placement: &Placement,
     next: &mut TcpStream,
     previous: &mut TcpStream,
     values: &mut [f32],
 ) -> Result<()> {
-    let (rank, size, length) = (seat.rank as usize, seat.world_size as usize, values.len());
+    let (rank, size, length) =
+        (placement.rank as usize, placement.world_size as usize, values.len());
     let chunk = |index: usize| index % size * length / size..(index % size + 1) * length / size;
     for turn in 0..2 * (size - 1) {
         let (outgoing, incoming) =

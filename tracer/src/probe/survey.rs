@@ -78,7 +78,7 @@ fn gpus(request: &Request, observer: &Observer, library: &Path) -> Result<u32> {
                 .unwrap_or_default()
         );
     };
-    let wanted = request.local_ranks.filter(|_| request.seat.is_none()).unwrap_or(1);
+    let wanted = request.local_ranks.filter(|_| request.placement.is_none()).unwrap_or(1);
     ensure!(
         wanted.div_ceil(gpus) <= MOST_RANKS_A_GPU,
         "at most {MOST_RANKS_A_GPU} ranks can share a GPU, and this host shows {gpus}. Lower --world-size"

@@ -14,7 +14,7 @@ use super::ring::Ring;
 use super::sweep::Step;
 use super::{Backend, nccl};
 use crate::session::own_program;
-use crate::team::{Seat, Store, Table};
+use crate::team::{Placement, Store, Table};
 
 /// Starts each line of news. Libraries print to the same stream.
 pub const MARKER: &str = "@ranksnoop ";
@@ -22,7 +22,7 @@ pub const MARKER: &str = "@ranksnoop ";
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub backend: Backend,
-    pub seat: Seat,
+    pub placement: Placement,
     pub nccl_lib: Option<PathBuf>,
     pub steps: Vec<Step>,
     pub patience: Duration,
@@ -85,8 +85,8 @@ impl Task {
         }
         // The capture then has each rank's number even if it never gets to announce it.
         command
-            .env("RANK", self.seat.rank.to_string())
-            .env("WORLD_SIZE", self.seat.world_size.to_string());
+            .env("RANK", self.placement.rank.to_string())
+            .env("WORLD_SIZE", self.placement.world_size.to_string());
         command.arg(serde_json::to_string(self)?);
         Ok(command)
     }
@@ -94,13 +94,13 @@ impl Task {
     pub fn perform(mut self) -> Result<()> {
         phase("meeting the other ranks");
         let backend = self.backend.name();
-        if self.seat.rank == 0 && !self.seat.agent_store {
-            self.seat.port = Arc::<Table>::default().serve(self.seat.port)?;
-            tell(News::Listening(self.seat.port));
+        if self.placement.rank == 0 && !self.placement.agent_store {
+            self.placement.port = Arc::<Table>::default().serve(self.placement.port)?;
+            tell(News::Listening(self.placement.port));
         }
-        let mut store = Store::connect(&self.seat, self.patience)?;
-        let plan = serde_json::json!([backend, self.seat.world_size, self.steps]);
-        if self.seat.rank == 0 {
+        let mut store = Store::connect(&self.placement, self.patience)?;
+        let plan = serde_json::json!([backend, self.placement.world_size, self.steps]);
+        if self.placement.rank == 0 {
             store.put("plan", &plan)?;
         }
         let theirs: serde_json::Value = store.take("plan")?;
@@ -117,21 +117,21 @@ impl Task {
         let own: Result<Vec<_>> =
             self.steps.iter().map(|step| self.measure(step, &mut *communicator)).collect();
         phase("collecting the results");
-        store.put(&format!("results/{}", self.seat.rank), &own?)?;
-        if self.seat.rank == 0 {
-            let all: Result<Vec<Vec<Measurement>>> = (0..self.seat.world_size)
+        store.put(&format!("results/{}", self.placement.rank), &own?)?;
+        if self.placement.rank == 0 {
+            let all: Result<Vec<Vec<Measurement>>> = (0..self.placement.world_size)
                 .map(|rank| store.take(&format!("results/{rank}")))
                 .collect();
             store.put("totals", &combine(&all?))?;
         }
         tell(News::Totals(store.take("totals")?));
-        store.part(&self.seat)
+        store.part(&self.placement)
     }
 
     fn measure(&self, step: &Step, communicator: &mut dyn Communicator) -> Result<Measurement> {
         phase(&format!("running {} of {} bytes", step.collective.name(), step.bytes()));
-        let input = step.input(self.seat.rank);
-        let expected = step.expected(self.seat.rank, self.seat.world_size);
+        let input = step.input(self.placement.rank);
+        let expected = step.expected(self.placement.rank, self.placement.world_size);
         let mut measurement = Measurement { step: *step, seconds: 0.0, wrong: 0 };
         for iterations in [1, step.iterations] {
             // No right result is negative, so an element that was never written is wrong too.

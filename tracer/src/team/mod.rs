@@ -13,7 +13,7 @@ pub use self::table::Table;
 
 /// One process's place among the others.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Placement {
     pub rank: u32,
     pub world_size: u32,
     pub local_rank: u32,
@@ -28,7 +28,7 @@ pub struct Seat {
     pub prefix: String,
 }
 
-impl Seat {
+impl Placement {
     /// Rank 0 of a group that is all on this host.
     pub fn first_of_local(world_size: u32) -> Self {
         Self {

@@ -1,9 +1,9 @@
-//! A process's seat, from its options and its launcher's variables.
+//! A process's placement, from its options and its launcher's variables.
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use super::Seat;
+use super::Placement;
 use ranksnoop_capture::{LAUNCHERS, host_and_port};
 
 const DEFAULT_PORT: u16 = 29500;
@@ -29,7 +29,7 @@ pub struct RankOptions {
 
 impl RankOptions {
     /// `None` if this process is on its own.
-    pub fn seat(&self) -> Result<Option<Seat>> {
+    pub fn placement(&self) -> Result<Option<Placement>> {
         self.seat_with(|name| {
             std::env::var(name)
                 .ok()
@@ -38,7 +38,7 @@ impl RankOptions {
         })
     }
 
-    fn seat_with(&self, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Seat>> {
+    fn seat_with(&self, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Placement>> {
         let variable = |name: &str| match variable(name) {
             None if name == "SLURM_STEP_NUM_TASKS" && variable("SLURM_JOB_NUM_NODES").is_none() => {
                 variable("SLURM_NTASKS")
@@ -94,7 +94,7 @@ impl RankOptions {
             .transpose()?;
         let port = port.or(usual_port).unwrap_or(DEFAULT_PORT);
         ensure!(port != 0, "the master's port cannot be 0: the other ranks must know it");
-        Ok(Some(Seat {
+        Ok(Some(Placement {
             rank,
             world_size,
             local_rank: self
@@ -143,18 +143,22 @@ fn first_node(list: &str) -> String {
 mod tests {
     use super::*;
 
-    fn seat(variables: &str) -> Result<Option<String>> {
+    fn placement(variables: &str) -> Result<Option<String>> {
         let variable = |name: &str| {
             variables
                 .split(' ')
                 .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
                 .map(str::to_owned)
         };
-        let seat = RankOptions::default().seat_with(variable)?;
-        Ok(seat.map(|seat| {
+        let placement = RankOptions::default().seat_with(variable)?;
+        Ok(placement.map(|placement| {
             format!(
                 "{}/{} gpu{} {} {}",
-                seat.rank, seat.world_size, seat.local_rank, seat.master, seat.port
+                placement.rank,
+                placement.world_size,
+                placement.local_rank,
+                placement.master,
+                placement.port
             )
         }))
     }
@@ -176,13 +180,16 @@ mod tests {
             ),
             ("PMI_RANK=1 PMI_SIZE=2 MASTER_ADDR=[fd00::1]:8".into(), "1/2 gpu0 fd00::1 8"),
         ] {
-            assert_eq!(seat(&variables).unwrap().unwrap(), expected);
+            assert_eq!(placement(&variables).unwrap().unwrap(), expected);
         }
     }
 
     #[test]
     fn a_batch_script_is_on_its_own() {
-        assert_eq!(seat("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_JOB_NUM_NODES=2").unwrap(), None);
+        assert_eq!(
+            placement("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_JOB_NUM_NODES=2").unwrap(),
+            None
+        );
     }
 
     #[test]
@@ -192,7 +199,7 @@ mod tests {
             ("RANK=2 WORLD_SIZE=2", "count from 0"),
             ("PMI_RANK=1 PMI_SIZE=2", "--master"),
         ] {
-            assert!(seat(variables).unwrap_err().to_string().contains(phrase));
+            assert!(placement(variables).unwrap_err().to_string().contains(phrase));
         }
     }
 }

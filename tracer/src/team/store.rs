@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::framing::{GET, GREETING, SET, WAIT, read_array, read_sized, sized};
-use super::{Seat, Table};
+use super::{Placement, Table};
 
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -33,15 +33,15 @@ impl Store {
     }
 
     /// Keeps trying for `patience`, since the master may start later.
-    pub fn connect(seat: &Seat, patience: Duration) -> Result<Self> {
+    pub fn connect(placement: &Placement, patience: Duration) -> Result<Self> {
         let started = Instant::now();
         loop {
-            match Self::greet(seat, patience) {
+            match Self::greet(placement, patience) {
                 Ok(store) => return Ok(store),
                 Err(error) if started.elapsed() >= patience => {
                     return Err(error).context(format!(
                         "cannot reach rank 0 at {} port {}",
-                        seat.master, seat.port
+                        placement.master, placement.port
                     ));
                 }
                 Err(_) => std::thread::sleep(RETRY),
@@ -49,9 +49,9 @@ impl Store {
         }
     }
 
-    fn greet(seat: &Seat, patience: Duration) -> Result<Self> {
+    fn greet(placement: &Placement, patience: Duration) -> Result<Self> {
         let mut stream = Err(io::ErrorKind::NotFound.into());
-        for address in (seat.master.as_str(), seat.port).to_socket_addrs()? {
+        for address in (placement.master.as_str(), placement.port).to_socket_addrs()? {
             stream = stream.or_else(|_: io::Error| TcpStream::connect_timeout(&address, patience));
         }
         let mut stream = stream?;
@@ -60,8 +60,9 @@ impl Store {
         stream.set_write_timeout(Some(patience))?;
         stream.write_all(&GREETING)?;
         // A proxy accepts even while the master is not up, so only an answer shows that it is.
-        let mut store = Self { link: Link::Tcp(stream), prefix: seat.prefix.clone(), patience };
-        let key = format!("arrived/{}", seat.rank);
+        let mut store =
+            Self { link: Link::Tcp(stream), prefix: placement.prefix.clone(), patience };
+        let key = format!("arrived/{}", placement.rank);
         store.set(&key, b"here")?;
         ensure!(store.get(&key)? == b"here", "the store's answer was altered on its way");
         Ok(store)
@@ -119,12 +120,12 @@ impl Store {
     }
 
     /// Rank 0 hosts the store, so it stays until the others are done with it.
-    pub fn part(mut self, seat: &Seat) -> Result<()> {
-        if seat.rank == 0 {
-            return (1..seat.world_size)
+    pub fn part(mut self, placement: &Placement) -> Result<()> {
+        if placement.rank == 0 {
+            return (1..placement.world_size)
                 .try_for_each(|rank| self.get(&format!("left/{rank}")).map(drop));
         }
-        let key = format!("left/{}", seat.rank);
+        let key = format!("left/{}", placement.rank);
         self.set(&key, b"")?;
         // Waiting for an answer keeps a proxy from dropping the SET. Rank 0 may leave first.
         drop(self.get(&key));

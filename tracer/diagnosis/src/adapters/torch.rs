@@ -60,8 +60,9 @@ pub fn waits_for_ranks(frame: &Frame) -> bool {
     frame.installed && packages.iter().any(|package| frame.file.starts_with(package))
 }
 
+/// Devices, streams and events all call it so, as do the libraries that wrap them.
 pub fn waits_for_gpu(frame: &Frame) -> bool {
-    frame.installed && frame.file.starts_with("torch/cuda/") && frame.function == "synchronize"
+    frame.function.rsplit('.').next() == Some("synchronize")
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
 //! Each rank's ledger, and which ledgers are of one communicator.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ranksnoop_capture::{Closing, Library, Origin, Rank, Signature};
 
 use super::{HandleRef, JobRef, Model, Moment, ProcessRef};
+use crate::durations::{CLOCK_ERROR, LATE};
 
 /// One process's part in a communicator.
 pub struct Handle {
@@ -19,7 +20,8 @@ pub struct Handle {
     pub size: Option<u32>,
     /// The ones that were saved, by number. The last is the latest.
     pub calls: BTreeMap<u64, Call>,
-    pub exchanges: Vec<Exchange>,
+    /// By peer. `None` stands for receives from any rank.
+    pub exchanges: BTreeMap<Option<Rank>, Exchange>,
     pub closed: Option<(Moment, Closing)>,
 }
 
@@ -31,10 +33,8 @@ pub struct Call {
     pub hash: u32,
 }
 
-/// With one peer, or with any.
 #[derive(Clone, Copy)]
 pub struct Exchange {
-    pub peer: Option<Rank>,
     pub sends: Tally,
     pub receives: Tally,
 }
@@ -62,14 +62,13 @@ impl Handle {
         self.calls.last_key_value().map(|(_, call)| call.at)
     }
 
-    /// Of any kind.
-    pub fn last_call(&self) -> Option<Moment> {
-        let exchanges = self.exchanges.iter().flat_map(|one| [one.sends.last, one.receives.last]);
-        exchanges.chain([self.last_collective()]).max().flatten()
+    pub fn last_exchange(&self) -> Option<Moment> {
+        self.exchanges.values().flat_map(|one| [one.sends.last, one.receives.last]).max().flatten()
     }
 
-    pub fn exchange_with(&self, peer: Option<Rank>) -> Option<&Exchange> {
-        self.exchanges.iter().find(|exchange| exchange.peer == peer)
+    /// Of any kind.
+    pub fn last_call(&self) -> Option<Moment> {
+        self.last_collective().max(self.last_exchange())
     }
 }
 
@@ -93,11 +92,12 @@ pub fn match_up(model: &mut Model) {
     let (mut places, mut place_of) = (HashMap::new(), HashMap::new());
     let mut uses: HashMap<_, u32> = HashMap::new();
     let mut communicators: Vec<Communicator> = Vec::new();
+    let present: HashSet<_> = model.job_refs().flat_map(|job| model.final_ranks(job)).collect();
     for key in model.handle_refs() {
         let handle = &model[key];
         let Some(job) = model.job_of(handle.process) else { continue };
         let identity = match (&handle.origin, handle.parent.and_then(|up| place_of.get(&up))) {
-            _ if model.is_superseded(handle.process) => continue,
+            _ if !present.contains(&handle.process) => continue,
             (Origin::Id { hash }, _) => Identity::Id(*hash),
             (Origin::Store { prefix }, _) => Identity::Store(prefix.clone()),
             (&Origin::Split { number, colour: colour @ 0.., .. }, Some(parent)) => {
@@ -122,7 +122,9 @@ pub fn match_up(model: &mut Model) {
             number_split(model, &mut communicators[place]);
         }
     }
+    communicators.iter_mut().for_each(|communicator| drop_earlier_namesakes(model, communicator));
     communicators.retain(|communicator| is_one_communicator(model, communicator));
+    communicators.iter().for_each(|communicator| forget_calls_after_timeouts(model, communicator));
     model.communicators = communicators;
 }
 
@@ -138,6 +140,35 @@ fn forget_calls_after_stops(model: &mut Model) {
             if let Some(number) = first_later.filter(|n| calls.contains_key(&n.wrapping_sub(1))) {
                 calls.split_off(&number);
             }
+        }
+    }
+}
+
+/// No rank can use a communicator before all have begun to make it. One that did had another with
+/// the same keys, as in an earlier attempt.
+fn drop_earlier_namesakes(model: &Model, communicator: &mut Communicator) {
+    let Some(begun) = model.members(communicator).map(|handle| handle.made).max() else { return };
+    communicator.handles.retain(|key| {
+        let handle = &model[*key];
+        let first_call = handle.calls.values().next().map(|call| call.at);
+        first_call.is_none_or(|at| at + CLOCK_ERROR >= begun)
+    });
+}
+
+/// A rank that comes after another has died of waiting for it was still too late.
+fn forget_calls_after_timeouts(model: &mut Model, communicator: &Communicator) {
+    let gave_up = model.members(communicator).filter_map(|handle| {
+        let ending = model.ending_of(handle.process).filter(|ending| ending.is_failure())?;
+        let has_waited = ending.at.since(handle.last_collective()?) >= LATE;
+        has_waited.then_some((ending.at, handle.count()))
+    });
+    let Some((failed, count)) = gave_up.min() else { return };
+    for key in &communicator.handles {
+        let calls = &mut model[*key].calls;
+        let too_late = calls.range(..=count).find(|(_, call)| call.at > failed + CLOCK_ERROR);
+        let number = too_late.map(|(number, _)| *number);
+        if let Some(number) = number.filter(|n| *n == 1 || calls.contains_key(&n.wrapping_sub(1))) {
+            calls.split_off(&number);
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::{JobRef, Model, Moment, ProcessRef, Protocol, Socket, snapshots};
+use super::{Handle, JobRef, Model, Moment, ProcessRef, Protocol, Socket, snapshots};
 use crate::durations::{AT_ONCE, BETWEEN_READINGS, SHORT_PAUSE};
 use ranksnoop_capture::NcclChannel;
 
 /// NCCL's RAS threads send about half of this, in bytes a second, however stuck the job is.
 const KEEP_ALIVE_RATE: u64 = 256;
 
-/// The second longest pause between so many of a communicator's calls is its usual one.
+/// The second longest pause between so many of a rank's calls is its usual one.
 const RECENT_CALLS: usize = 16;
 
 /// Payload that moved on a connection between two readings.
@@ -62,13 +62,29 @@ impl Model {
 
     /// A rank's calls show progress however its tensors travel.
     fn latest_calls(&self, rank: ProcessRef, until: Moment) -> Option<Burst> {
-        let ended = self.last_call(rank)?.min(until);
-        let pauses = self.handles_of(rank).flat_map(|handle| {
-            let calls = || handle.calls.iter().rev().take(RECENT_CALLS);
-            let pairs = calls().zip(calls().skip(1)).filter(|(next, one)| *next.0 - 1 == *one.0);
-            pairs.map(|((_, next), (_, one))| next.at.since(one.at))
-        });
-        let mut pauses: Vec<_> = pauses.collect();
+        let (mut times, mut whole_since) = (Vec::new(), Moment::LONG_AGO);
+        for handle in self.handles_of(rank) {
+            let calls = handle.calls.iter().rev().skip_while(|(_, call)| call.at > until);
+            let mut calls = calls.take(RECENT_CALLS).peekable();
+            while let Some((number, call)) = calls.next() {
+                times.push(call.at);
+                if calls.peek().is_none_or(|(before, _)| **before + 1 != *number) {
+                    // Its earlier calls were not saved, so a pause before this one may be none.
+                    whole_since =
+                        whole_since.max(if *number > 1 { call.at } else { Moment::LONG_AGO });
+                    break;
+                }
+            }
+        }
+        // Of these only the latest is known, which in a job that moves is after its stop.
+        let exchanges = self.handles_of(rank).filter_map(Handle::last_exchange);
+        let latest =
+            exchanges.chain(self[rank].activity.graph_launch).max().map(|at| at.min(until));
+        times.sort_unstable();
+        let ended = times.last().copied().max(latest)?;
+        times.retain(|at| *at >= whole_since);
+        let recent = times.windows(2).rev().take(RECENT_CALLS);
+        let mut pauses: Vec<_> = recent.map(|pair| pair[1].since(pair[0])).collect();
         pauses.sort_unstable();
         let usual_pause = pauses.iter().rev().nth(1).copied().unwrap_or_default();
         Some(Burst { ended, bytes: 0, span: Duration::ZERO, usual_pause, over: true })

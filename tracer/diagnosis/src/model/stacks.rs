@@ -43,13 +43,15 @@ impl Model {
 
     pub fn posture(&self, process: ProcessRef) -> Option<Posture> {
         let Stack { state, frames, .. } = &self.stack_of(process)?.stack;
-        let has_gpu = self[process].nccl().is_some()
+        // PyTorch maps NCCL whether or not it is used.
+        let is_uncounted = self[process].undecoded || !self[process].unprobed.is_empty();
+        let has_gpu = is_uncounted && self[process].nccl().is_some()
             || self.handles_of(process).any(|handle| handle.library == Library::Nccl);
         Some(match state {
             ThreadState::Stopped | ThreadState::DiskWait => Posture::Elsewhere,
             ThreadState::InCuda => Posture::OnGpu,
             ThreadState::Spinning if has_gpu => Posture::OnGpu,
-            _ if frames.first().is_some_and(torch::waits_for_gpu) => Posture::OnGpu,
+            _ if has_gpu && frames.first().is_some_and(torch::waits_for_gpu) => Posture::OnGpu,
             ThreadState::Running => Posture::Elsewhere,
             _ if frames.first().is_some_and(torch::waits_for_ranks) => Posture::InCollective,
             ThreadState::Futex | ThreadState::Unknown
@@ -59,6 +61,11 @@ impl Model {
             }
             _ => Posture::Elsewhere,
         })
+    }
+
+    /// Whether its stack shows it waiting for its GPU or inside a collective.
+    pub fn is_held(&self, process: ProcessRef) -> bool {
+        matches!(self.posture(process), Some(Posture::InCollective | Posture::OnGpu))
     }
 
     /// One stack, no processor time and no I/O.

@@ -8,6 +8,7 @@ use super::{Process, Scene};
 pub struct Ledger {
     pub owner: Process,
     id: u32,
+    made: Value,
     calls: Vec<Value>,
     exchanges: Vec<Value>,
 }
@@ -28,10 +29,29 @@ impl Scene {
                 "library": library, "origin": origin, "rank": is_numbered.then_some(rank),
                 "size": is_numbered.then_some(members.len()),
             });
-            self.event(owner.host, made);
-            Ledger { owner: *owner, id: self.sockets, calls: Vec::new(), exchanges: Vec::new() }
+            self.event(owner.host, made.clone());
+            Ledger {
+                owner: *owner,
+                id: self.sockets,
+                made,
+                calls: Vec::new(),
+                exchanges: Vec::new(),
+            }
         };
         members.iter().enumerate().map(ledger).collect()
+    }
+
+    /// Another process takes the same place in a communicator with the same keys.
+    pub fn make_again(&mut self, earlier: &Ledger, owner: Process) {
+        self.sockets += 1;
+        let mut made = earlier.made.clone();
+        (made["communicator"], made["process"]) = (self.sockets.into(), owner.id.into());
+        self.event(owner.host, made);
+    }
+
+    pub fn abort(&mut self, ledger: &Ledger) {
+        let closed = json!({"event": "closed", "communicator": ledger.id, "by": "abort"});
+        self.event(ledger.owner.host, closed);
     }
 
     fn sample(&mut self, ledger: &Ledger) {

@@ -1,6 +1,6 @@
 //! The waits that ledgers show: for a rank that is behind, and for a send or a receive.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use ranksnoop_capture::{Direction, Library, Rank};
 
@@ -9,31 +9,61 @@ use crate::durations::{BETWEEN_LEDGERS, RECOVERY};
 use crate::model::{Communicator, Handle, Model, Moment, Posture, ProcessRef, Tally};
 
 pub fn add(model: &Model, waits: &mut Vec<Wait>) {
-    let mut posted = Vec::new();
+    let mut posted: HashMap<_, Vec<_>> = HashMap::new();
     for (index, communicator) in model.communicators.iter().enumerate() {
         if model.succeeded(communicator.job) {
             continue;
         }
         waits.extend(for_those_behind(model, index, communicator));
-        for handle in model.members(communicator).filter(|one| !model[one.process].succeeded()) {
-            for wait in unmatched(model, index, communicator, handle) {
-                if is_blocked(model, handle, &wait) { &mut *waits } else { &mut posted }.push(wait);
+        let by_rank =
+            model.members(communicator).filter_map(|one| Some((one.rank?, one))).collect();
+        for handle in model.members(communicator).filter(|handle| may_wait(model, handle)) {
+            for wait in unmatched(model, index, &by_rank, handle) {
+                if is_blocked(model, handle, &wait) {
+                    waits.push(wait);
+                } else {
+                    posted.entry(handle.process).or_default().push(wait);
+                }
             }
         }
     }
-    // A posted receive is no wait. It may still be why a rank is behind, unless that closes a circle.
-    while let Some(found) = posted.iter().position(|wait| explains_a_delay(model, waits, wait)) {
-        waits.push(posted.swap_remove(found));
+    follow_posted(model, waits, posted);
+}
+
+/// A posted receive is no wait. It may still be why a rank is behind, unless that closes a circle.
+fn follow_posted(model: &Model, waits: &mut Vec<Wait>, mut posted: HashMap<ProcessRef, Vec<Wait>>) {
+    waits.iter().flat_map(|wait| &wait.waiters).for_each(|waiter| drop(posted.remove(waiter)));
+    let mut next = 0;
+    while let Some(wait) = waits.get(next).filter(|_| !posted.is_empty()) {
+        next += 1;
+        for holder in holders_of(model, wait) {
+            let mut own = posted.remove(&holder).into_iter().flatten();
+            let cause = own.find(|one| explains_a_delay(model, waits, one));
+            waits.extend(cause);
+        }
     }
+}
+
+fn holders_of(model: &Model, wait: &Wait) -> Vec<ProcessRef> {
+    let Holder::Ranks(ranks) = &wait.holder else { return Vec::new() };
+    ranks.iter().filter_map(|rank| model.current_ranks(wait.job).get(rank)).copied().collect()
+}
+
+/// A rank that has closed a communicator and gone on to another has given up its waits there.
+fn may_wait(model: &Model, handle: &Handle) -> bool {
+    let went_on = handle.closed.is_some_and(|(at, _)| model.last_call(handle.process) > Some(at));
+    !went_on && !model[handle.process].succeeded()
 }
 
 /// Whether the capture shows that the rank made no further call for some time after `since`.
 fn is_known_to_rest(model: &Model, rank: ProcessRef, since: Moment) -> bool {
     let host = &model[model[rank].host];
-    let is_final = host.recording_ended || model.left_to_run_until(rank) < Moment::NEVER;
-    let needed = if is_final { RECOVERY } else { BETWEEN_LEDGERS };
-    let seen_until = model.last_seen(rank);
-    (model[rank].exit.is_some() || seen_until.since(since) >= needed)
+    let stopped = model.left_to_run_until(rank);
+    let needed =
+        if host.recording_ended || stopped < Moment::NEVER { RECOVERY } else { BETWEEN_LEDGERS };
+    let seen_until = model.last_seen(rank).min(stopped);
+    let has_gone = model[rank].exit.is_some() && stopped == Moment::NEVER;
+    (has_gone || seen_until.since(since) >= needed)
         && !host.was_blind(seen_until - needed, Moment::NEVER)
 }
 
@@ -54,8 +84,9 @@ fn for_those_behind(model: &Model, index: usize, communicator: &Communicator) ->
     let least = slowest.values().map(|handle| handle.count()).min()?;
     let (behind, mut ahead): (Vec<_>, Vec<_>) =
         slowest.into_values().partition(|handle| handle.count() == least);
-    ahead.retain(|handle| !model[handle.process].succeeded());
-    let entered = ahead.iter().filter_map(|handle| handle.last_collective()).min()?;
+    ahead.retain(|handle| may_wait(model, handle));
+    let beyond = ahead.iter().filter_map(|handle| handle.calls.range(least + 1..).next());
+    let entered = beyond.map(|(_, call)| call.at).min()?;
     let since =
         behind.iter().filter_map(|handle| handle.last_collective()).fold(entered, Moment::max);
     let mut holders: Vec<_> = behind.iter().map(|handle| handle.process).collect();
@@ -73,9 +104,14 @@ fn for_those_behind(model: &Model, index: usize, communicator: &Communicator) ->
 }
 
 /// The rank's sends that no receive has met, and the other way round.
-fn unmatched(model: &Model, index: usize, communicator: &Communicator, own: &Handle) -> Vec<Wait> {
+fn unmatched(
+    model: &Model,
+    index: usize,
+    members: &HashMap<Rank, &Handle>,
+    own: &Handle,
+) -> Vec<Wait> {
     let tally = |handle: &Handle, peer: Option<Rank>, direction| {
-        let exchange = handle.exchange_with(peer);
+        let exchange = handle.exchanges.get(&peer);
         exchange.map_or(Tally::default(), |one| match direction {
             Direction::Sent => one.sends,
             Direction::Received => one.receives,
@@ -86,7 +122,7 @@ fn unmatched(model: &Model, index: usize, communicator: &Communicator, own: &Han
         let from_any = tally(peer, None, opposite).count;
         let since = ours.last?.max(theirs.last.unwrap_or(Moment::LONG_AGO));
         let wait = Wait {
-            job: communicator.job,
+            job: model.communicators[index].job,
             on: On::Exchange { communicator: index, direction },
             waiters: vec![own.process],
             socket: None,
@@ -97,10 +133,8 @@ fn unmatched(model: &Model, index: usize, communicator: &Communicator, own: &Han
             && is_known_to_rest(model, peer.process, since);
         (is_open && has_lasted(model, &wait, &[peer.process])).then_some(wait)
     };
-    let peers = own.exchanges.iter().filter_map(|exchange| {
-        let is_it = |peer: &&Handle| peer.rank.is_some() && peer.rank == exchange.peer;
-        model.members(communicator).find(is_it).filter(|peer| peer.process != own.process)
-    });
+    let peers = own.exchanges.keys().filter_map(|peer| members.get(&(*peer)?).copied());
+    let peers = peers.filter(|peer| peer.process != own.process);
     let both_ways = |peer| {
         let (sent, received) = (Direction::Sent, Direction::Received);
         [wait(peer, sent, received), wait(peer, received, sent)]
@@ -127,20 +161,11 @@ fn explains_a_delay(model: &Model, waits: &[Wait], posted: &Wait) -> bool {
     else {
         return false;
     };
-    let is_quiet = |peer: &Rank| {
-        let process = model.current_ranks(posted.job).get(peer);
-        process.is_some_and(|one| {
-            let last = model.last_call(*one).unwrap_or(posted.since);
-            is_known_to_rest(model, *one, last)
-        })
-    };
-    let of_job = || waits.iter().filter(|wait| wait.job == posted.job);
-    let is_awaited = of_job().any(|wait| wait.is_for(own));
-    let is_explained = of_job().any(|wait| wait.waiters.contains(&posted.waiters[0]));
-    is_awaited
-        && !is_explained
-        && peers.iter().all(is_quiet)
-        && !super::roots::downstream(model, of_job(), peers).contains(&own)
+    let is_quiet =
+        |peer| is_known_to_rest(model, peer, model.last_call(peer).unwrap_or(posted.since));
+    let of_job = waits.iter().filter(|wait| wait.job == posted.job);
+    holders_of(model, posted).into_iter().all(is_quiet)
+        && !super::roots::downstream(model, of_job, peers).contains(&own)
 }
 
 /// Those of `ranks` that are in no wait yet.

@@ -92,7 +92,11 @@ pub enum Holder {
 impl Wait {
     /// For how long it was seen to last.
     pub fn lasted(&self, model: &Model) -> Duration {
-        let ends = self.waiters.iter().map(|waiter| model.last_seen(*waiter));
+        // A rank that is asked to stop in mid-run may take its time, and waits for nobody then.
+        let ends = self.waiters.iter().map(|waiter| match self.on.is_in_mid_run() {
+            true => model.last_seen(*waiter).min(model.left_to_run_until(*waiter)),
+            false => model.last_seen(*waiter),
+        });
         ends.max().unwrap_or(model[self.host(model)].watched_until).since(self.since)
     }
 

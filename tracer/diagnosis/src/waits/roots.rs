@@ -85,15 +85,17 @@ pub fn downstream<'a>(
     from: &BTreeSet<Rank>,
 ) -> BTreeSet<Rank> {
     let mut by_waiter: HashMap<_, Vec<_>> = HashMap::new();
-    for wait in waits {
+    let mut followed = HashSet::new();
+    for (index, wait) in waits.enumerate() {
         let Holder::Ranks(holders) = &wait.holder else { continue };
         for waiter in wait.waiters.iter().filter_map(|waiter| model.rank_of(*waiter)) {
-            by_waiter.entry(waiter).or_default().push(holders);
+            by_waiter.entry(waiter).or_default().push((index, holders));
         }
     }
     let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(from.iter().copied()));
     while let Some(rank) = next.pop() {
-        let holders = by_waiter.remove(&rank).into_iter().flatten().flatten();
+        let own = by_waiter.remove(&rank).into_iter().flatten();
+        let holders = own.filter(|(index, _)| followed.insert(*index)).flat_map(|(_, ranks)| ranks);
         next.extend(holders.filter(|holder| reached.insert(**holder)));
     }
     reached

@@ -1,11 +1,13 @@
 //! The waits that only stacks show, where ledgers are missing or began in mid-run.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use ranksnoop_capture::{Origin, ThreadState};
 
 use super::collectives::not_waiting;
 use super::{Holder, On, Wait};
 use crate::durations::{AT_ONCE, RECOVERY};
-use crate::model::{JobRef, Model, Moment, Posture, ProcessRef, Progress};
+use crate::model::{JobRef, Model, ProcessRef, Progress};
 
 pub fn add(model: &Model, waits: &mut Vec<Wait>) {
     let whole = model.communicators.iter().filter(|communicator| communicator.is_whole());
@@ -18,10 +20,16 @@ pub fn add(model: &Model, waits: &mut Vec<Wait>) {
     };
     for job in model.job_refs().filter(|job| model.started_up(*job) && !model.succeeded(*job)) {
         let mut ranks = not_waiting(waits, model.final_ranks(job));
-        ranks.retain(|rank| !is_counted(rank) && stands_still(model, *rank));
+        // A rank may be stopped inside a call that all have entered.
+        let is_one_stopped = ranks.iter().any(|rank| is_stopped(model, *rank));
+        ranks.retain(|rank| (is_one_stopped || !is_counted(rank)) && stands_still(model, *rank));
         let has_culprit = waits.iter().any(|wait| wait.job == job && wait.on.is_in_mid_run());
         waits.extend(among(model, job, &ranks, has_culprit));
     }
+}
+
+fn is_stopped(model: &Model, rank: ProcessRef) -> bool {
+    model.stack_of(rank).is_some_and(|reading| reading.stack.state == ThreadState::Stopped)
 }
 
 fn stands_still(model: &Model, rank: ProcessRef) -> bool {
@@ -32,12 +40,13 @@ fn stands_still(model: &Model, rank: ProcessRef) -> bool {
 
 /// With `has_culprit` ledgers have shown a wait already, and stacks only say who else waits.
 fn among(model: &Model, job: JobRef, ranks: &[ProcessRef], has_culprit: bool) -> Option<Wait> {
-    let waits = |rank: &ProcessRef| {
-        matches!(model.posture(*rank), Some(Posture::InCollective | Posture::OnGpu))
+    let (mut waiters, mut others): (Vec<_>, Vec<_>) =
+        ranks.iter().partition(|rank| model.is_held(**rank));
+    let began_late = |rank: &ProcessRef| {
+        model[*rank].undecoded || model.handles_of(*rank).any(|one| one.origin == Origin::Unseen)
     };
-    let (mut waiters, mut others): (Vec<_>, Vec<_>) = ranks.iter().partition(|rank| waits(rank));
-    let were_attached = ranks.iter().all(|rank| model[*rank].undecoded);
-    if waiters.is_empty() && were_attached && !has_culprit {
+    let some_began_late = ranks.iter().any(began_late);
+    if waiters.is_empty() && some_began_late && !has_culprit {
         (waiters, others) = most_and_rest(model, ranks)?;
     }
     let readings = waiters.iter().filter_map(|rank| model.stack_of(*rank));
@@ -50,21 +59,14 @@ fn among(model: &Model, job: JobRef, ranks: &[ProcessRef], has_culprit: bool) ->
         Progress::Unseen => seen_since,
     };
     let can_compare = |rank: &ProcessRef| {
-        let has_ledger = model.handles_of(*rank).any(|handle| handle.size.is_some());
-        !has_culprit && (model[*rank].undecoded || !has_ledger) && model.last_seen(*rank) > since
+        let counts_cannot_tell =
+            some_began_late || model[*rank].handles.is_empty() || is_stopped(model, *rank);
+        !has_culprit && counts_cannot_tell && model.last_seen(*rank) > since
     };
-    let odd =
-        others.iter().filter(|rank| can_compare(rank)).filter_map(|rank| model.rank_of(*rank));
-    let holder = Some(odd.collect()).filter(|odd: &std::collections::BTreeSet<_>| !odd.is_empty());
-    let holder = holder.map_or(Holder::Unknown, Holder::Ranks);
-    (since < Moment::NEVER).then_some(Wait {
-        job,
-        on: On::OtherRanks,
-        waiters,
-        socket: None,
-        since,
-        holder,
-    })
+    let odd = others.into_iter().filter(can_compare);
+    let odd = BTreeSet::from_iter(odd.filter_map(|rank| model.rank_of(rank)));
+    let holder = if odd.is_empty() { Holder::Unknown } else { Holder::Ranks(odd) };
+    Some(Wait { job, on: On::OtherRanks, waiters, socket: None, since, holder })
 }
 
 /// The ranks that are in the place where more than half are, and the rest.
@@ -76,7 +78,7 @@ fn most_and_rest(
     for rank in ranks {
         by_place.entry(model.stack_of(*rank)?.place()).or_default().push(*rank);
     }
-    let most = by_place.into_values().find(|most| most.len() * 2 > ranks.len())?;
-    let rest: Vec<_> = ranks.iter().copied().filter(|rank| !most.contains(rank)).collect();
-    (!rest.is_empty()).then_some((most, rest))
+    let (most, rest): (Vec<_>, Vec<_>) =
+        by_place.into_values().partition(|there| there.len() * 2 > ranks.len());
+    (!most.is_empty() && !rest.is_empty()).then(|| (most.concat(), rest.concat()))
 }

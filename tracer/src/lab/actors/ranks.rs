@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::library::Communicator;
 use super::{shared_listener, wait_for_ever};
 use crate::team::framing::{read_sized, sized};
-use crate::team::{Seat, Store, Table};
+use crate::team::{Placement, Store, Table};
 use ranksnoop_capture::wire::nccl::Dialect;
 use ranksnoop_capture::wire::{sockaddr, sockaddr_bytes};
 
@@ -69,7 +69,7 @@ pub fn gloo(rank: u32, master: SocketAddr) -> Result<()> {
     let (master, port, prefix) =
         (master.ip().to_string(), master.port(), "default_pg/0//cpu/".into());
     let mut store = Store::connect(
-        &Seat { rank, master, port, prefix, ..Seat::first_of_local(2) },
+        &Placement { rank, master, port, prefix, ..Placement::first_of_local(2) },
         Duration::from_secs(600),
     )?;
     let name = ranksnoop_recorder::host::name();

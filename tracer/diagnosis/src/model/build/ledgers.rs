@@ -17,10 +17,10 @@ impl Reader<'_, '_> {
             Body::Marks { communicator, calls } => self.calls(*communicator, calls)?,
             Body::Ledger(ledger) => {
                 self.calls(ledger.communicator, &ledger.latest)?;
-                let exchange = |one: &capture::Exchange| Exchange {
-                    peer: one.peer,
-                    sends: Tally { count: one.sends, last: moment(one.last_send) },
-                    receives: Tally { count: one.receives, last: moment(one.last_receive) },
+                let exchange = |one: &capture::Exchange| {
+                    let sends = Tally { count: one.sends, last: moment(one.last_send) };
+                    let receives = Tally { count: one.receives, last: moment(one.last_receive) };
+                    (one.peer, Exchange { sends, receives })
                 };
                 self.model[*self.handles.get(&ledger.communicator)?].exchanges =
                     ledger.exchanges.iter().map(exchange).collect();
@@ -68,7 +68,7 @@ impl Reader<'_, '_> {
             rank: made.rank,
             size: made.size,
             calls: Default::default(),
-            exchanges: Vec::new(),
+            exchanges: Default::default(),
             closed: None,
         });
         Some(())

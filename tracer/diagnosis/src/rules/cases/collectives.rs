@@ -225,3 +225,98 @@ fn ranks_that_only_their_ledgers_show() {
     scene.stands(ranks[2], "read_next_shard", "sleeping");
     assert_names(&scene.stopped(), Code::RankStalled, PROVEN, &[2]);
 }
+
+#[test]
+fn a_watchdog_that_ends_the_rank_behind_a_dead_link_proves_nothing() {
+    let (mut scene, ranks, mut world) = running("nccl", 3);
+    scene.all_reduce(&mut world[1..]);
+    scene.stands(ranks[0], "synchronize", "sleeping");
+    scene.wait(600);
+    scene.kill(ranks[0], libc::SIGABRT);
+    let report = Report::of(&scene.stopped());
+    assert!(report.findings.iter().all(|finding| finding.ranks.is_empty()));
+    assert_eq!(report.verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn a_rank_that_is_asked_to_stop_has_not_stalled() {
+    let (mut scene, ranks, mut world) = running("nccl", 2);
+    scene.event(1, json!({"event": "stop", "launch": 1, "signal": libc::SIGTERM}));
+    scene.kill(ranks[1], libc::SIGTERM);
+    scene.all_reduce(&mut world[..1]);
+    assert_eq!(codes(&scene.stopped()), []);
+}
+
+#[test]
+fn a_group_that_is_seldom_used_does_not_make_a_hang_usual() {
+    let (mut scene, ranks, mut world) = running("nccl", 2);
+    let mut seldom = scene.communicator("gloo", &ranks);
+    for _ in 0..3 {
+        scene.all_reduce(&mut seldom);
+        for _ in 0..60 {
+            scene.wait(1);
+            scene.all_reduce(&mut world);
+        }
+    }
+    assert_eq!(Report::of(&scene.stopped()).verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn a_job_that_replaces_a_broken_communicator_waits_in_it_no_longer() {
+    let (mut scene, ranks, mut world) = running("nccl", 2);
+    scene.all_reduce(&mut world[..1]);
+    scene.wait(20);
+    world.iter().for_each(|ledger| scene.abort(ledger));
+    let mut new = scene.communicator("nccl", &ranks);
+    for _ in 0..10 {
+        scene.wait(1);
+        scene.all_reduce(&mut new);
+    }
+    assert_eq!(Report::of(&scene.left_running()).verdict, Verdict::Clean);
+}
+
+#[test]
+fn a_rank_that_comes_after_the_others_timeout_was_too_late() {
+    let (mut scene, ranks, mut world) = running("nccl", 2);
+    scene.all_reduce(&mut world[1..]);
+    scene.stands(ranks[0], "save_checkpoint", "running");
+    scene.wait(600);
+    scene.kill(ranks[1], libc::SIGABRT);
+    scene.wait(30);
+    scene.all_reduce(&mut world[..1]);
+    assert_names(&scene.stopped(), Code::RankStalled, PROVEN, &[0]);
+}
+
+#[test]
+fn a_rank_that_is_stopped_inside_a_call_is_named_alone() {
+    for (ahead, grade) in [(1, PROVEN), (0, LIKELY)] {
+        let (mut scene, ranks, mut world) = running("gloo", 3);
+        scene.all_reduce(&mut world[..ahead]);
+        for (rank, state) in ranks.into_iter().zip(["futex", "futex", "stopped"]) {
+            scene.stands(rank, "dist.all_reduce", state);
+        }
+        assert_names(&scene.stopped(), Code::RankStalled, grade, &[2]);
+    }
+}
+
+#[test]
+fn a_new_attempt_is_not_compared_with_a_rank_of_the_last() {
+    let (mut scene, ranks, mut world) = running("gloo", 2);
+    scene.all_reduce(&mut world[1..]);
+    scene.kill(ranks[0], libc::SIGTERM);
+    scene.wait(2);
+    let again = scene.rank(0, 0, 2);
+    scene.make_again(&world[0], again);
+    assert_eq!(codes(&scene.stopped()), []);
+}
+
+#[test]
+fn ranks_that_never_block_do_not_hide_the_one_that_stopped() {
+    let (mut scene, ranks, mut world) = running("nccl", 2);
+    scene.stands(ranks[1], "load_next_shard", "sleeping");
+    for _ in 0..20 {
+        scene.wait(1);
+        scene.all_reduce(&mut world[..1]);
+    }
+    assert_names(&scene.left_running(), Code::RankStalled, LIKELY, &[1]);
+}

@@ -67,8 +67,8 @@ pub fn last_call(model: &Model, wait: &Wait, rank: ProcessRef) -> Option<String>
 
 /// Lists the waits that follow from the root's.
 pub fn list_victims(model: &Model, root: &Root, finding: &mut Finding) {
-    let has_others =
-        |other: &&&Wait| other.waiters.iter().any(|one| !root.wait.waiters.contains(one));
+    let cited: std::collections::HashSet<_> = root.wait.waiters.iter().collect();
+    let has_others = |other: &&&Wait| other.waiters.iter().any(|one| !cited.contains(one));
     let held_up = root.victims.iter().filter(has_others).take(MOST_CITED);
     finding.consequences.extend(held_up.map(|other| other.describe(model)));
 }

@@ -26,6 +26,7 @@ pub fn note(model: &Model, job: JobRef) -> Option<Finding> {
 
     let is_away = |rank: &&ProcessRef| {
         model.is_idle(**rank)
+            && !model[**rank].failed()
             && matches!(model.posture(**rank), Some(Posture::Elsewhere | Posture::OnLock))
     };
     let away: Vec<_> = ranks.iter().filter(is_away).copied().collect();

@@ -28,6 +28,9 @@ rule! {
     RankStalled
 }
 
+/// When more ranks than this are behind, the few that are ahead may as well be the odd ones.
+const MOST_PROVEN: usize = 64;
+
 fn check(model: &Model) -> Vec<Finding> {
     let of_job = |job| match evidence::root(model, job) {
         Some((root, ranks)) => finding(model, job, &root, &ranks),
@@ -37,8 +40,18 @@ fn check(model: &Model) -> Vec<Finding> {
 }
 
 fn finding(model: &Model, job: JobRef, root: &Root, ranks: &[ProcessRef]) -> Option<Finding> {
-    let (wait, first) = (root.wait, *ranks.first()?);
-    if ranks.iter().any(|rank| went_first(model, wait, *rank)) {
+    let wait = root.wait;
+    // Ranks that are level with the culprit may be held inside the call before.
+    let free: Vec<_> = ranks.iter().copied().filter(|rank| !model.is_held(*rank)).collect();
+    let ranks = if free.is_empty() { ranks } else { &free };
+    let first = *ranks.first()?;
+    let has_timed_out = wait.waiters.iter().any(|waiter| model[*waiter].failed());
+    let was_given_time = |rank: &ProcessRef| {
+        model.left_to_run_until(*rank).since(wait.since).min(wait.lasted(model)) >= LATE
+    };
+    if ranks.iter().any(|rank| went_first(model, wait, *rank))
+        || !has_timed_out && !ranks.iter().any(was_given_time)
+    {
         return None;
     }
     let are_idle = ranks.iter().all(|rank| model.is_idle(*rank));
@@ -49,6 +62,7 @@ fn finding(model: &Model, job: JobRef, root: &Root, ranks: &[ProcessRef]) -> Opt
     finding.blame(model, ranks.iter().map(|rank| model[*rank].host));
     let is_certain = wait.on != On::OtherRanks
         && wait.lasted(model) >= LATE
+        && ranks.len() <= MOST_PROVEN
         && ranks.iter().all(|rank| waits_for_nobody(model, job, *rank));
     finding.confidence = confidence.max(Confidence::proven_if(is_certain));
 
@@ -73,7 +87,7 @@ fn finding(model: &Model, job: JobRef, root: &Root, ranks: &[ProcessRef]) -> Opt
     evidence::list_victims(model, root, &mut finding);
     finding.fix =
         format!("{}; the other ranks' timeouts are consequences", calls::advice(model, first));
-    if ranks.iter().all(|rank| model.posture(*rank) == Some(Posture::OnGpu)) {
+    if free.is_empty() {
         acquit(model, first, &mut finding);
     }
     Some(finding)
@@ -126,8 +140,13 @@ fn cite_holder(model: &Model, wait: &Wait, rank: ProcessRef, finding: &mut Findi
 /// When a link dies, the one rank that reads a result stops first.
 fn acquit(model: &Model, rank: ProcessRef, finding: &mut Finding) {
     finding.summary = format!(
-        "no rank gets on: {} is behind, but seems to wait for its GPU",
-        evidence::ranks_on_hosts(finding)
+        "no rank gets on: {} is behind, but seems to wait {}",
+        evidence::ranks_on_hosts(finding),
+        if model.posture(rank) == Some(Posture::OnGpu) {
+            "for its GPU"
+        } else {
+            "in an earlier call"
+        }
     );
     (finding.severity, finding.confidence) = (Severity::Note, Confidence::Likely);
     (finding.hosts, finding.ranks) = Default::default();

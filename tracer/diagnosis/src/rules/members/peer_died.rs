@@ -41,7 +41,7 @@ fn failed_while_awaited(model: &Model, job: JobRef) -> Option<ProcessRef> {
         .filter(|root| matches!(root.wait.on, On::Collective { .. } | On::Exchange { .. }))?;
     let ranks = root.suspects.named()?.iter().filter_map(|rank| model.current_ranks(job).get(rank));
     let [rank] = Vec::from_iter(ranks.copied())[..] else { return None };
-    model.ending_of(rank)?.is_failure().then_some(rank)
+    (model.ending_of(rank)?.is_failure() && !model.is_held(rank)).then_some(rank)
 }
 
 fn first_to_end(model: &Model, job: JobRef) -> Option<ProcessRef> {
@@ -108,7 +108,8 @@ fn finding(model: &Model, job: JobRef, key: ProcessRef) -> Option<Finding> {
     let since = member.first_connected.filter(|_| process.is_connected());
     let blind = model[process.host].was_blind(at - FATAL, at);
     let troubled = model.sockets_of(key).any(|socket| had_trouble(socket, since.unwrap_or(at), at));
-    let was_waiting = model.waits_of(job).any(|wait| wait.waiters.contains(&key));
+    let was_waiting =
+        model.is_held(key) || model.waits_of(job).any(|wait| wait.waiters.contains(&key));
     let is_first = first_to_end(model, job) == Some(key);
     let is_awaited = || {
         model.root(job).is_some_and(|root| {

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use ranksnoop_capture::{Collective, Rank};
 
-use crate::model::{JobRef, Library, Model, Moment, Posture, ProcessRef, Socket};
+use crate::model::{JobRef, Library, Model, Moment, ProcessRef, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity, calls, patience, words};
 use crate::waits::{Holder, On, Root, Suspects, Wait};
 
@@ -94,10 +94,7 @@ fn is_certain(model: &Model, Root { wait, suspects, .. }: &Root, processes: &[Pr
             && !model.waits_of(wait.job).any(|other| other.waiters.contains(process))
     };
     // A rank that waits in an earlier collective, or for its GPU, may be held up by another.
-    let is_held = |rank: &ProcessRef| {
-        model.last_call(*rank).is_some()
-            && matches!(model.posture(*rank), Some(Posture::InCollective | Posture::OnGpu))
-    };
+    let is_held = |rank: &ProcessRef| model.last_call(*rank).is_some() && model.is_held(*rank);
     match (suspects, &wait.on) {
         _ if processes.iter().any(is_held) => false,
         (Suspects::Ranks(ranks), _) if ranks.len() == processes.len() => {
