@@ -44,7 +44,7 @@ const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"]
 
 /// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
 const SLOW: &[&str] =
-    &["bonds", "frontends", "limits", "matrix", "paths", "rehearsal", "slurm", "speed"];
+    &["bonds", "frontends", "limits", "matrix", "paths", "quiet", "rehearsal", "slurm", "speed"];
 /// The rehearsal needs a download of 5 GB, so without `--full` an argument must name it.
 pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
 

@@ -1,8 +1,8 @@
 //! Jobs on PyTorch's NCCL backend: the real one on the stub of CUDA, or a quick imitation of it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::{Lab, MASTER, PYTHON, Program, RANKSNOOP, Running, in_tests, provided, torch};
+use super::{Lab, MASTER, PYTHON, Program, Running, in_tests, torch};
 
 pub enum Backend {
     /// Over this libnccl.
@@ -20,20 +20,8 @@ impl Backend {
         let script = in_tests("programs/nccl_backend.py");
         let steps = Vec::from_iter(steps.split_whitespace());
         let Self::Imitation(library) = self else {
-            let home = &provided("RANKSNOOP_TEST_TORCH_CUDA")[0];
-            let find = format!("ls {}/lib/*/site-packages/nvidia/nccl/lib/*.2", home.display());
-            let library = lab.sh(0, &find).trim().to_owned();
-            let (double, driver) = (
-                Path::new(RANKSNOOP).with_file_name("libnccl_double.so"),
-                lab.path("libcuda.so.1"),
-            );
-            lab.sh(0, &format!("ln -sfn {} {driver}", double.display()));
-            let python = format!("{}/bin/python", home.display());
-            let preload = format!("LD_PRELOAD={driver}:{library}");
-            return Program::new(&["env", "-u", "NCCL_DOUBLE", &preload, &python, "-u", &script])
-                .args(&steps)
-                .with_nccl(Path::new(&library), 0)
-                .env("LD_LIBRARY_PATH", lab.path(""));
+            let pytorch = Program::with_torch_nccl(lab, &[&["-u", &script], &steps[..]].concat());
+            return pytorch.under(&["env", "-u", "NCCL_DOUBLE"]);
         };
         Program::new(&[PYTHON, "-u", &script]).args(&steps).with_nccl(library, 0)
     }

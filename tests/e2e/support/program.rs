@@ -32,7 +32,7 @@ impl Program {
     }
 
     /// Python with PyTorch's real NCCL backend on the double, for a test in a module `rehearsal`.
-    pub fn on_torch_nccl(lab: &Lab, rank: usize, world_size: usize, code: &str) -> Self {
+    pub fn with_torch_nccl(lab: &Lab, arguments: &[&str]) -> Self {
         let prefix = provided("RANKSNOOP_TEST_TORCH_CUDA").remove(0);
         let (double, driver) = (double(), lab.path("driver"));
         let library = lab.sh(
@@ -43,11 +43,17 @@ impl Program {
                 prefix.display()
             ),
         );
-        let mut arguments = Self::python(code).arguments;
-        arguments[0] = format!("{}/bin/python", prefix.display());
-        Self { arguments, ..Self::train(rank, world_size, &[]) }
-            .with_nccl(Path::new(library.trim()), rank)
+        Self::new(&[&format!("{}/bin/python", prefix.display())])
+            .args(arguments)
+            .with_nccl(Path::new(library.trim()), 0)
             .under(&["env", &format!("LD_PRELOAD={double}"), &format!("LD_LIBRARY_PATH={driver}")])
+    }
+
+    /// One rank of that, started by hand.
+    pub fn on_torch_nccl(lab: &Lab, rank: usize, world_size: usize, code: &str) -> Self {
+        let mut program = Self::with_torch_nccl(lab, &Self::python(code).words()[1..]);
+        program.variables.extend(Self::train(rank, world_size, &[]).variables);
+        program.env("NCCL_HOSTID", format!("host{rank}"))
     }
 
     /// One PyTorch rank, started by hand.

@@ -30,7 +30,7 @@ pub struct RankOptions {
 impl RankOptions {
     /// `None` if this process is on its own.
     pub fn placement(&self) -> Result<Option<Placement>> {
-        self.seat_with(|name| {
+        self.placement_with(|name| {
             std::env::var(name)
                 .ok()
                 .map(|value| value.trim().to_owned())
@@ -38,7 +38,10 @@ impl RankOptions {
         })
     }
 
-    fn seat_with(&self, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Placement>> {
+    fn placement_with(
+        &self,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Placement>> {
         let variable = |name: &str| match variable(name) {
             None if name == "SLURM_STEP_NUM_TASKS" && variable("SLURM_JOB_NUM_NODES").is_none() => {
                 variable("SLURM_NTASKS")
@@ -150,7 +153,7 @@ mod tests {
                 .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
                 .map(str::to_owned)
         };
-        let placement = RankOptions::default().seat_with(variable)?;
+        let placement = RankOptions::default().placement_with(variable)?;
         Ok(placement.map(|placement| {
             format!(
                 "{}/{} gpu{} {} {}",

@@ -320,3 +320,16 @@ fn ranks_that_never_block_do_not_hide_the_one_that_stopped() {
     }
     assert_names(&scene.left_running(), Code::RankStalled, LIKELY, &[1]);
 }
+
+#[test]
+fn a_host_whose_calls_have_only_their_kind_does_not_disagree() {
+    let (scene, ..) = running("gloo", 2);
+    let mut captures = scene.succeeded();
+    for event in &mut captures[1].events {
+        let ranksnoop_capture::Body::Ledger(ledger) = &mut event.body else { continue };
+        for call in &mut ledger.latest {
+            (call.signature.count, call.signature.element, call.hash) = (None, None, 0);
+        }
+    }
+    assert_eq!(codes(&captures), []);
+}

@@ -59,6 +59,15 @@ fn finding(model: &Model, index: usize) -> Option<Finding> {
         }
     }
     let number = *differing.first()?;
+    // On a release of PyTorch whose layout is not known, a call has only its kind.
+    let has_types = |one: &Handle| one.calls.values().any(|call| call.signature.element.is_some());
+    let kinds = members.clone().filter_map(|one| Some(one.calls.get(&number)?.signature.kind));
+    let have_called = members.clone().filter(|handle| handle.count() >= number);
+    if BTreeSet::from_iter(have_called.map(has_types)).len() > 1
+        && BTreeSet::from_iter(kinds).len() == 1
+    {
+        return None;
+    }
     let camps = camps(members.clone(), number);
     let (at, heard) = (
         camps.iter().map(|camp| camp.call.at).max()?,
