@@ -186,26 +186,6 @@ fn the_diagnosis_retires_closed_sockets_and_the_file_keeps_all() {
 }
 
 #[test]
-fn a_rank_that_is_killed_after_a_million_events_is_named() {
-    let lab = Lab::new(2);
-    let steps = ["init", "reduce", "churn", "gate", "reduce", "crash_on_rank_1", "reduce"];
-    let mut ranks = [0, 1].map(|rank| {
-        let program = Program::train(rank, 2, &steps).env("TRAIN_THOUSANDS", 90 * rank);
-        let wrapper = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--max-size", "2M", "--"];
-        lab.spawn(rank, program.env("TRAIN_SIGNAL", 9).under(&wrapper))
-    });
-    ranks[1].wait_for("at the gate");
-    lab.open_gate();
-    ranks[0].fails();
-    let live = ranks[1].fails();
-    assert!(live.contains("rank 1 on node1 was killed by SIGKILL, before"), "{live}");
-    let report = lab.report();
-    report.names_ranks("peer-died", &["node1"], "rank 1").says(&["did not fit the size limit"]);
-    let kept = lab.capture_text(1).lines().count() as u64;
-    assert!(kept + report.json["lost_events"].as_u64().unwrap() > 1_000_000);
-}
-
-#[test]
 fn a_death_while_the_kernels_buffer_is_full_is_still_named() {
     let lab = Lab::new(2);
     let steps = ["init", "reduce", "gate", "churn", "crash_on_rank_1", "reduce"];
@@ -281,4 +261,29 @@ fn light_hooks_no_system_call_and_says_what_it_cannot_see() {
     assert_eq!(lab.events("change", "listen").len(), 1);
     assert_eq!(lab.events("change", "message").len(), 0);
     assert_eq!(lab.report().column("connections", "bytes_sent"), ["18"]);
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_is_killed_after_a_million_events_is_named() {
+        let lab = Lab::new(2);
+        let steps = ["init", "reduce", "churn", "gate", "reduce", "crash_on_rank_1", "reduce"];
+        let mut ranks = [0, 1].map(|rank| {
+            let program = Program::train(rank, 2, &steps).env("TRAIN_THOUSANDS", 90 * rank);
+            let wrapper =
+                [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--max-size", "2M", "--"];
+            lab.spawn(rank, program.env("TRAIN_SIGNAL", 9).under(&wrapper))
+        });
+        ranks[1].wait_for("at the gate");
+        lab.open_gate();
+        ranks[0].fails();
+        let live = ranks[1].fails();
+        assert!(live.contains("rank 1 on node1 was killed by SIGKILL, before"), "{live}");
+        let report = lab.report();
+        report.names_ranks("peer-died", &["node1"], "rank 1").says(&["did not fit the size limit"]);
+        let kept = lab.capture_text(1).lines().count() as u64;
+        assert!(kept + report.json["lost_events"].as_u64().unwrap() > 1_000_000);
+    }
 }

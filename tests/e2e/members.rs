@@ -63,23 +63,6 @@ fn a_missing_nccl_rank() {
 }
 
 #[test]
-fn torch_ranks_that_contradict_each_other() {
-    for (claims, hosts, phrase) in [
-        (&[(0, 3), (1, 3), (1, 3)][..], ["node1", "node2"], "more than one process claims rank 1"),
-        (&[(0, 2), (1, 3)], ["node0", "node1"], "the world size is 2 for rank 0, 3 for rank 1"),
-        (&[(0, 3), (1, 2)], ["node0", "node1"], "the world size is 3 for rank 0, 2 for rank 1"),
-    ] {
-        let lab = Lab::new(3);
-        let mut ranks = start(&lab, claims, torch);
-        ranks[0].wait_for_live("rank-mismatch");
-        stop_all(&mut ranks);
-        for report in [lab.report(), lab.report_of(0)] {
-            report.names("rank-mismatch", &hosts).says(&[phrase]);
-        }
-    }
-}
-
-#[test]
 fn nccl_ranks_that_contradict_each_other() {
     for library in nccl_libraries() {
         for (claims, phrase) in [
@@ -144,29 +127,6 @@ fn a_master_that_never_starts() {
 }
 
 #[test]
-fn a_torchrun_head_that_does_not_recognise_itself_and_the_printed_fix_works() {
-    let lab = Lab::new(2);
-    lab[0].set_hosts_file("127.0.1.1 node0\n").unwrap();
-    let agent = |host, more: &str| {
-        let options = format!(
-            "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {MASTER}:29400 --local-addr {}{more}",
-            lab[host].ip
-        );
-        lab.run(host, Program::torchrun(&options, &[]).env("GLOO_SOCKET_IFNAME", "eth0"))
-    };
-    let mut agents = [agent(0, ""), agent(1, "")];
-    agents[0].wait_for("note[no-listener]");
-    agents[1].wait_for("note[no-listener]");
-    stop_all(&mut agents);
-    lab.report().names("no-listener", &["node0"]).is("proven").says(&["--rdzv-conf is_host=1"]);
-    lab.forget_captures();
-    [agent(0, " --rdzv-conf is_host=1"), agent(1, "")]
-        .iter_mut()
-        .for_each(|agent| drop(agent.succeeds()));
-    lab.report().is_clean();
-}
-
-#[test]
 fn a_stranger_on_the_masters_port() {
     for (answer, sign, confidence) in [
         ("c.send(b'HTTP/1.1 400')", "error[wrong-server]", "proven"),
@@ -182,35 +142,6 @@ fn a_stranger_on_the_masters_port() {
         // With the master's own failure in view, that is the one cause.
         lab.run(0, torch(0, 2)).fails();
         lab.report().names("port-in-use", &["node0"]);
-    }
-}
-
-#[test]
-fn a_torchrun_node_that_never_comes_or_comes_late() {
-    for backend in
-        ["--rdzv-backend c10d --rdzv-endpoint node0:29400", "--master-addr node0 --node-rank NODE"]
-    {
-        let lab = Lab::new(3);
-        let agent = |host: usize| {
-            lab.run(
-                host,
-                Program::torchrun(
-                    &format!("--nnodes 3 {}", backend.replace("NODE", &host.to_string())),
-                    &[],
-                ),
-            )
-        };
-        let mut agents = vec![agent(0), agent(1)];
-        agents[0].wait_for("note[rank-missing]: 1 of torchrun's 3 nodes not here yet");
-        if backend.contains("c10d") {
-            stop_all(&mut agents);
-            lab.report().names("rank-missing", &[]).says(&["node0, node1"]);
-            lab.report_of(0).names("rank-missing", &[]).says(&["192.168.77.2"]);
-        } else {
-            agents.push(agent(2));
-            all_succeed(agents);
-            lab.report().is_clean();
-        }
     }
 }
 
@@ -297,4 +228,82 @@ fn one_of_several_nccl_roots_does_not_miss_the_ranks_of_the_others() {
     (0..3).for_each(|host| lab.wait_for_check_in(host, "several_roots", 1));
     stop_all(&mut ranks);
     assert_eq!(lab.report_of(0).column("absent_ranks", "rank"), [""; 0]);
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_torchrun_node_that_never_comes_or_comes_late() {
+        for backend in [
+            "--rdzv-backend c10d --rdzv-endpoint node0:29400",
+            "--master-addr node0 --node-rank NODE",
+        ] {
+            let lab = Lab::new(3);
+            let agent = |host: usize| {
+                lab.run(
+                    host,
+                    Program::torchrun(
+                        &format!("--nnodes 3 {}", backend.replace("NODE", &host.to_string())),
+                        &[],
+                    ),
+                )
+            };
+            let mut agents = vec![agent(0), agent(1)];
+            agents[0].wait_for("note[rank-missing]: 1 of torchrun's 3 nodes not here yet");
+            if backend.contains("c10d") {
+                stop_all(&mut agents);
+                lab.report().names("rank-missing", &[]).says(&["node0, node1"]);
+                lab.report_of(0).names("rank-missing", &[]).says(&["192.168.77.2"]);
+            } else {
+                agents.push(agent(2));
+                all_succeed(agents);
+                lab.report().is_clean();
+            }
+        }
+    }
+
+    #[test]
+    fn a_torchrun_head_that_does_not_recognise_itself_and_the_printed_fix_works() {
+        let lab = Lab::new(2);
+        lab[0].set_hosts_file("127.0.1.1 node0\n").unwrap();
+        let agent = |host, more: &str| {
+            let options = format!(
+                "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {MASTER}:29400 --local-addr {}{more}",
+                lab[host].ip
+            );
+            lab.run(host, Program::torchrun(&options, &[]).env("GLOO_SOCKET_IFNAME", "eth0"))
+        };
+        let mut agents = [agent(0, ""), agent(1, "")];
+        agents[0].wait_for("note[no-listener]");
+        agents[1].wait_for("note[no-listener]");
+        stop_all(&mut agents);
+        lab.report().names("no-listener", &["node0"]).is("proven").says(&["--rdzv-conf is_host=1"]);
+        lab.forget_captures();
+        [agent(0, " --rdzv-conf is_host=1"), agent(1, "")]
+            .iter_mut()
+            .for_each(|agent| drop(agent.succeeds()));
+        lab.report().is_clean();
+    }
+
+    #[test]
+    fn torch_ranks_that_contradict_each_other() {
+        for (claims, hosts, phrase) in [
+            (
+                &[(0, 3), (1, 3), (1, 3)][..],
+                ["node1", "node2"],
+                "more than one process claims rank 1",
+            ),
+            (&[(0, 2), (1, 3)], ["node0", "node1"], "the world size is 2 for rank 0, 3 for rank 1"),
+            (&[(0, 3), (1, 2)], ["node0", "node1"], "the world size is 3 for rank 0, 2 for rank 1"),
+        ] {
+            let lab = Lab::new(3);
+            let mut ranks = start(&lab, claims, torch);
+            ranks[0].wait_for_live("rank-mismatch");
+            stop_all(&mut ranks);
+            for report in [lab.report(), lab.report_of(0)] {
+                report.names("rank-mismatch", &hosts).says(&[phrase]);
+            }
+        }
+    }
 }

@@ -43,8 +43,18 @@ const PACKAGES: &[&str] = &[
 const MORE_PACKAGES: &[&str] = &["munge", "slurm-client", "slurmctld", "slurmd"];
 
 /// The modules of tests/e2e that run only under `--full`, or when the tests are given arguments.
-const SLOW: &[&str] =
-    &["bonds", "frontends", "limits", "matrix", "paths", "quiet", "rehearsal", "slurm", "speed"];
+const SLOW: &[&str] = &[
+    "bonds",
+    "frontends",
+    "limits",
+    "matrix",
+    "paths",
+    "quiet",
+    "rehearsal",
+    "slow",
+    "slurm",
+    "speed",
+];
 /// The rehearsal needs a download of 5 GB, so without `--full` an argument must name it.
 pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
 
@@ -82,7 +92,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     if sh.var_os("RUST_TEST_THREADS").is_none() {
         sh.set_var(
             "RUST_TEST_THREADS",
-            (std::thread::available_parallelism()?.get() + 1).to_string(),
+            (std::thread::available_parallelism()?.get() + 3).to_string(),
         );
     }
     let runner = install::root_runner()?;

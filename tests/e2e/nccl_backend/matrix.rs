@@ -54,6 +54,9 @@ fn strided_and_overlapping_groups_lead_to_the_one_rank() {
 }
 
 run_on! {
+    cases::a_rank_never_reaches_its_subgroup: Backend::imitation("2.32"),
+    mid_run::a_rank_never_reaches_a_split: Backend::imitation("2.32"),
+    mid_run::a_job_that_replays_a_graph_is_moving: Backend::imitation("2.32"),
     cases::a_rank_is_killed_after_fetching_a_page: Backend::imitation("2.32"),
     cases::every_rank_raises_the_same_error: Backend::imitation("2.21"),
     cases::a_rank_of_one_of_several_roots_is_missing: Backend::imitation("2.32"),

@@ -23,11 +23,8 @@ run_on! {
     cases::a_healthy_job_with_subgroups_and_pairs: Backend::imitation("2.32"),
     cases::a_rank_never_reaches_its_first_collective: Backend::imitation("2.32"),
     cases::rank_0_never_makes_the_id: Backend::imitation("2.21"),
-    cases::a_rank_never_reaches_its_subgroup: Backend::imitation("2.32"),
     cases::a_restarted_rank_reads_the_last_attempts_id: Backend::imitation("2.21"),
     cases::an_interface_setting_matches_nothing_and_the_printed_fix_works: Backend::imitation("2.32"),
     mid_run::a_rank_stops_one_all_reduce_short: Backend::imitation("2.21"),
     mid_run::a_rank_reduces_more_elements: Backend::imitation("2.32"),
-    mid_run::a_rank_never_reaches_a_split: Backend::imitation("2.32"),
-    mid_run::a_job_that_replays_a_graph_is_moving: Backend::imitation("2.32"),
 }

@@ -1,7 +1,7 @@
 //! What the captures could not show, and where to look next.
 
 use super::{Fate, Verdict};
-use crate::durations::{NOTICEABLE, SILENT};
+use crate::durations::{LATE, NOTICEABLE, SILENT};
 use crate::model::{JobRef, Model, Progress, Socket};
 use crate::rules::{dials, words};
 use ranksnoop_capture::{Depth, Errno, LossStage, hands_off};
@@ -36,7 +36,8 @@ pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<S
         {
             remarks.push(format!("these captures hold {} of {world_size} ranks; give `ranksnoop report` those of all hosts together", seen.len()));
         }
-        if model.started_up(*job) && model.root(*job).is_none() {
+        let has_a_lead = model.root(*job).is_some_and(|root| root.wait.lasted(model) >= LATE);
+        if model.started_up(*job) && !has_a_lead {
             remarks.extend(beyond_tcp(model, *job, fate));
         }
     }

@@ -72,7 +72,11 @@ fn no_moment_of_a_run_shows_a_fault_that_its_end_does_not() {
         let whole = stored(&case);
         for capture in &whole {
             let ends = [faults(&whole), faults(std::slice::from_ref(capture))].concat();
-            let in_the_end: Vec<_> = ends.into_iter().map(|(code, _)| code).collect();
+            let mut in_the_end: Vec<_> = ends.into_iter().map(|(code, _)| code).collect();
+            // Until a rank has been restarted, its death is the job's.
+            let model = crate::model::Model::of([capture]);
+            let was_restarted = model.process_refs().any(|rank| model.is_superseded(rank));
+            in_the_end.extend(was_restarted.then_some(super::Code::PeerDied));
             for (length, _) in
                 (1..).zip(&capture.events).filter(|(_, event)| event.body == Body::Tick)
             {

@@ -58,6 +58,16 @@ fn proven(findings: &[Finding]) -> BTreeSet<Rank> {
     proven.flat_map(|finding| finding.ranks.clone()).collect()
 }
 
+/// The ranks that its findings name, or where they name none, the ranks on their hosts.
+fn at_fault(report: &Report) -> BTreeSet<Rank> {
+    let of = |finding: &Finding| {
+        let on_its_hosts = report.ranks.iter().filter(|row| finding.hosts.contains(&row.host));
+        let named = finding.ranks.clone();
+        if named.is_empty() { on_its_hosts.map(|row| row.rank).collect() } else { named }
+    };
+    report.findings.iter().flat_map(of).collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0, ..Default::default() })]
 
@@ -86,7 +96,7 @@ proptest! {
             0 => tests::stored(&dice.choice(tests::cases()).unwrap()),
             kind => dice.choice(super::all()).unwrap().1(if kind == 1 { Fault::Absent } else { Fault::Planted }),
         };
-        let guilty = Report::of(&captures).findings.into_iter().flat_map(|one| one.ranks).collect();
+        let guilty = at_fault(&Report::of(&captures));
         damage(&mut captures, dice);
         let text = crate::scene::findings(&captures);
         prop_assert!(proven(&Report::of(&captures).findings).is_subset(&guilty), "{text}");
