@@ -197,15 +197,15 @@ fn two_faults_of_an_nccl_job_are_two_findings() {
 }
 
 #[test]
-fn a_rank_that_times_out_waiting_for_a_hung_one_is_only_likely_the_cause() {
+fn a_rank_that_times_out_waiting_for_a_hung_one_is_not_the_cause() {
     let lab = Lab::new(2);
     let mut ranks = lab.run_each(|rank| {
         Program::train(rank, 2, &["init", "reduce", ["impatient_reduce", "hang"][rank]])
     });
     ranks[0].fails();
     stop_all(&mut ranks);
-    let report = lab.report_of(0);
-    report.is("likely").says(&["only tired first of waiting for another"]);
+    lab.report().names_ranks("rank-stalled", &["node1"], "rank 1");
+    assert_eq!(lab.report_of(0).json["verdict"], "inconclusive");
 }
 
 #[test]

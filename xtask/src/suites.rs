@@ -92,7 +92,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     if sh.var_os("RUST_TEST_THREADS").is_none() {
         sh.set_var(
             "RUST_TEST_THREADS",
-            (std::thread::available_parallelism()?.get() + 3).to_string(),
+            (std::thread::available_parallelism()?.get() + 1).to_string(),
         );
     }
     let runner = install::root_runner()?;

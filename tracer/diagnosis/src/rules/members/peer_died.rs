@@ -11,13 +11,14 @@ rule! {
     ///
     /// **You may see** `Connection closed by peer`, `Connection reset by peer` or `Broken pipe`.
     ///
-    /// **How it is found.** It is the first rank of several to fail, and nothing had gone wrong on
-    /// its training sockets before: no refusal, reset, close by a peer or store timeout. A rank that
-    /// was asked to stop with TERM, INT or HUP does not count, even if KILL followed. When every rank
-    /// fails alike, none is blamed, unless one alone had not entered the others' collective. A rank that exits with an error status counts only once it had
-    /// connected or while others waited for it, since until then it may just have tired of waiting. It is only `likely` after a
-    /// silence, since it may have timed out in a collective, and when no other rank is seen to fare
-    /// differently.
+    /// **How it is found.** It is the first rank of several to fail, and nothing had gone wrong on its
+    /// training sockets before: no refusal, reset, close by a peer or store timeout. A rank that was
+    /// asked to stop with TERM, INT or HUP does not count, even if KILL followed. When every rank fails
+    /// alike, none is blamed, unless one alone had not entered the others' collective. Nor is a rank
+    /// whose error status is all that the captures show. A rank that exits with an error status counts
+    /// only once it had connected or while others waited for it, since until then it may just have
+    /// tired of waiting. It is only `likely` after a silence, since it may have timed out in a
+    /// collective, and when no other rank is seen to fare differently.
     ///
     /// **Fix.** Read that rank's own log. After SIGKILL, look for the out-of-memory killer.
     PeerDied
@@ -101,7 +102,10 @@ fn finding(model: &Model, job: JobRef, key: ProcessRef) -> Option<Finding> {
     let fates: Vec<_> = others.map(|other| fate(model, *other, ending)).collect();
     let is_behind = failed_while_awaited(model, job) == Some(key);
     let stands_out = is_behind || fates.contains(&Fate::Different);
-    if !stands_out && (fates.contains(&Fate::Alike) || fates.contains(&Fate::TooEarlyToTell)) {
+    // With no other rank in view, an error status may be every rank's.
+    let is_alone = fates.is_empty() && !is_sudden(status);
+    let may_be_shared = fates.contains(&Fate::Alike) || fates.contains(&Fate::TooEarlyToTell);
+    if !stands_out && (may_be_shared || is_alone) {
         return None;
     }
     let sudden = is_sudden(status);
