@@ -111,7 +111,9 @@ def uneven_sizes():
     dist.all_gather_object([None] * size, "x" * 100 * rank)
     dist.gather_object("x" * rank, [None] * size if rank == 0 else None)
     dist.scatter(torch.empty(4), [torch.ones(4)] * size if rank == 0 else None)
-    dist.all_reduce(torch.arange(10.0).clamp(max=0).index_fill(0, torch.arange(rank + 1), 1).to_sparse())
+    dist.all_reduce(
+        torch.arange(10.0).clamp(max=0).index_fill(0, torch.arange(rank + 1), 1).to_sparse()
+    )
     dist.monitored_barrier()
 
 
