@@ -1,7 +1,7 @@
 //! Any bytes, in any pieces and with any holes, decode to messages that a capture can hold.
 
-use ranksnoop_capture::Message;
 use ranksnoop_capture::wire::{self, Chunk, Conversation, Side};
+use ranksnoop_capture::{Message, NameService};
 
 /// Divides the input into calls. The byte after it says who made the call and what was missed.
 const NEXT_CALL: u8 = 0xfe;
@@ -14,6 +14,13 @@ pub fn check(input: &[u8]) {
     if let Some(packet) = wire::dns::packet(input) {
         // A byte that is not UTF-8 becomes three.
         assert!(packet.name.len() <= 3 * input.len(), "{packet:?}");
+    }
+    for service in [NameService::Nscd, NameService::Resolved, NameService::Sssd] {
+        wire::name_services::reply(service, input);
+        if let Some(request) = wire::name_services::request(service, input) {
+            // An address is longer as text.
+            assert!(request.name.len() <= 3 * input.len(), "{request:?}");
+        }
     }
     let (mut conversation, mut offsets) = (Conversation::default(), [0u64; 2]);
     for call in input.split(|byte| *byte == NEXT_CALL) {

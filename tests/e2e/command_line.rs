@@ -6,7 +6,7 @@ use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, in_tests, ranksno
 /// `run` gives one line with the remedy and does not start the job, `doctor` says the same, and
 /// `--best-effort` starts the job all the same.
 #[track_caller]
-fn refuses(
+pub fn refuses(
     lab: &Lab,
     setting: impl Fn(Program) -> Program,
     dir: &str,

@@ -44,6 +44,11 @@ const STEPS: &[Step] = &[
         },
     },
     Step {
+        name: "trace",
+        script: "ranksnoop trace -- ranksnoop internal act bind 192.0.2.1:29500",
+        check: |output| says(output, &["tcp 192.0.2.1:29500) = -1 EADDRNOTAVAIL"]),
+    },
+    Step {
         name: "attach --all",
         script: "rank() {
                      RANK=$1 WORLD_SIZE=2 MASTER_ADDR=$2 MASTER_PORT=$3 \

@@ -7,7 +7,7 @@ use crate::support::{Background, Lab, MASTER, PYTHON, Program, all_succeed, in_t
 const UNRESOLVED: &str = "name-unresolved";
 
 /// Two hosts, of which node1 knows only its own name and asks node0 for the rest.
-fn with_resolver(answer: &str) -> (Lab, Background) {
+pub fn with_resolver(answer: &str) -> (Lab, Background) {
     let lab = Lab::new(2);
     lab[1].set_hosts_file("192.168.77.2 node1\n").unwrap();
     fs::write(lab.path("node1.resolv.conf"), format!("nameserver {MASTER}\noptions timeout:2\n"))
@@ -20,7 +20,7 @@ fn with_resolver(answer: &str) -> (Lab, Background) {
     (lab, resolver)
 }
 
-fn by_name(rank: usize) -> Program {
+pub fn by_name(rank: usize) -> Program {
     Program::train(rank, 2, &[]).env("MASTER_ADDR", "node0")
 }
 

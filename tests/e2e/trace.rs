@@ -1,13 +1,10 @@
-//! `trace`, against strace and by itself.
+//! `trace`, by itself.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::Value;
 
 use crate::support::{Lab, Program, RANKSNOOP, nccl_library, wait_until};
-
-const ON_ANY_FILE: [&str; 5] = ["read", "write", "readv", "writev", "close"];
 
 /// A server and its client in one process, a refusal, a spin and a child.
 const CALLS: &str = "s = socket.create_server(('127.0.0.1', 7000)); s.setblocking(False)
@@ -20,83 +17,17 @@ socket.socket().connect_ex(('127.0.0.2', 7001))
 os.system(sys.executable + ' -c \"import socket; socket.create_server((\\'\\', 7002))\"')
 sys.exit(7)";
 
-fn traced(lab: &Lab, options: &[&str], program: Program) -> Program {
+pub fn traced(lab: &Lab, options: &[&str], program: Program) -> Program {
     let file = lab.path("trace");
     program.under(&[&[RANKSNOOP, "trace", "-o", &file], options, &["--"]].concat())
 }
 
-fn written(lab: &Lab) -> String {
+pub fn written(lab: &Lab) -> String {
     fs::read_to_string(lab.path("trace")).unwrap()
 }
 
-fn rows(text: &str) -> Vec<Value> {
+pub fn rows(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// `connect -1 EINPROGRESS`, from a line of `strace -y`, if it is a socket call that returned.
-fn in_strace(line: &str) -> Option<String> {
-    let ((call, arguments), (_, outcome)) = (line.split_once('(')?, line.rsplit_once(" = ")?);
-    let on_socket = arguments.split([',', ')']).next()?.contains("<socket:[");
-    let mut words = outcome.split([' ', '<']);
-    let result = words
-        .next()
-        .filter(|result| *result != "?" && (on_socket || !ON_ANY_FILE.contains(&call)))?;
-    Some(format!("{call} {result} {}", words.next().filter(|_| result == "-1").unwrap_or("")))
-}
-
-#[test]
-fn strace_sees_the_same_calls_with_the_same_results_in_real_pytorch() {
-    let lab = Lab::new(2);
-    let (calls, prefix) = (format!("trace=%network,{}", ON_ANY_FILE.join(",")), lab.path("strace"));
-    let under_strace = Program::train(0, 2, &[]).under(&[
-        "strace",
-        "-ff",
-        "--seccomp-bpf",
-        "-y",
-        "-s0",
-        "-e",
-        &calls,
-        "-o",
-        &prefix,
-    ]);
-    let mut master = lab.spawn(0, traced(&lab, &["-f", "--json"], under_strace));
-    lab.spawn(1, Program::train(1, 2, &[])).succeeds();
-    master.succeeds();
-
-    let mut ours: BTreeMap<u64, Vec<String>> = BTreeMap::new();
-    for row in rows(&written(&lab)).iter().filter(|row| row["program"] != "strace") {
-        let call = format!(
-            "{} {} {}",
-            row["call"].as_str().unwrap(),
-            row["result"],
-            row["errno"].as_str().unwrap_or("")
-        );
-        ours.entry(row["tid"].as_u64().unwrap()).or_default().extend(vec![
-            call;
-            row["count"].as_u64().unwrap()
-                as usize
-        ]);
-    }
-    let mut theirs = BTreeMap::new();
-    for path in fs::read_dir(lab.path(""))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.file_stem().unwrap() == "strace")
-    {
-        let calls: Vec<_> =
-            fs::read_to_string(&path).unwrap().lines().filter_map(in_strace).collect();
-        theirs.insert(path.extension().unwrap().to_str().unwrap().parse().unwrap(), calls);
-    }
-    // A count of spins is given when they end, so only the order can differ.
-    for threads in [&mut ours, &mut theirs] {
-        threads.retain(|_, calls| !calls.is_empty());
-        threads.values_mut().for_each(|calls| calls.sort());
-    }
-    assert!(theirs.len() >= 3, "{theirs:?}");
-    assert_eq!(ours, theirs);
-    for message in ["store WAIT /default_pg/0//cpu//0/1", "Gloo address 192.168.77.1:"] {
-        assert!(written(&lab).contains(message), "{message}");
-    }
 }
 
 #[test]
@@ -190,6 +121,24 @@ fn a_running_process_shows_the_call_that_it_is_stuck_in_and_one_that_is_gone_is_
             && output.contains("recvfrom(4 tcp 127.0.0.1:7000 <- "),
         "{output}"
     );
+}
+
+#[test]
+fn a_udp_or_unix_socket_that_a_process_is_stuck_on_has_its_address() {
+    let lab = Lab::new(1);
+    for (kind, address, shown) in [
+        ("AF_INET", "('127.0.0.1', 7000)", "udp 127.0.0.1:7000"),
+        ("AF_UNIX", "'\\0mine'", "unix @mine"),
+    ] {
+        let code = format!(
+            "s = socket.socket(socket.{kind}, socket.SOCK_DGRAM); s.bind({address}); s.recv(9)"
+        );
+        let server = lab.spawn(0, Program::python(&code));
+        let call = || fs::read_to_string(format!("/proc/{}/syscall", server.pid())).unwrap();
+        wait_until("it waits", || call().starts_with(&format!("{} ", libc::SYS_recvfrom)), call);
+        lab.spawn(0, Program::new(&[RANKSNOOP, "trace", "-p", &server.pid().to_string()]))
+            .wait_for(&format!("recvfrom(3 {shown}) <unfinished ...>"));
+    }
 }
 
 #[test]

@@ -34,6 +34,15 @@ impl Returned {
     pub fn errno(&self) -> i32 {
         -(self.result.min(0) as i32)
     }
+
+    #[inline(always)]
+    pub fn receive_flags(&self) -> u64 {
+        match self.call {
+            Call::Receive | Call::ReceiveMessages => self.argument::<3>(),
+            Call::ReceiveMessage => self.argument::<2>(),
+            _ => 0,
+        }
+    }
 }
 
 #[btf_tracepoint(function = "sys_exit")]
@@ -59,7 +68,7 @@ pub fn sys_exit(context: BtfTracePointContext) -> u32 {
     }
     let pid = current_pid();
     let launch = launch_of(pid);
-    let moves_data = call as u8 > Call::Accept as u8;
+    let moves_data = call.moves_data();
     if moves_data && launch == 0 || !registers.is_native() {
         return 0;
     }

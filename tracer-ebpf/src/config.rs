@@ -2,87 +2,126 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
+/// A member of a kernel struct.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub owner: &'static str,
+    /// Its path in each kernel that is known, newest first.
+    pub paths: &'static [&'static str],
+}
+
 macro_rules! fields {
-    ($($name:ident = $owner:literal . $path:literal,)*) => {
-        /// A member of a kernel struct that the programs read.
+    ($($name:ident = $owner:literal . $($path:literal)|+ : $size:literal,)*) => {
+        /// A member that the programs read as whole bytes.
         #[derive(Clone, Copy)]
         pub enum Field { $($name,)* }
 
-        /// The struct and member path of each [`Field`], in order.
-        pub const FIELDS: &[(&str, &str)] = &[$(($owner, $path),)*];
+        /// Each [`Field`], in order, with the bytes that it must at least have.
+        pub const FIELDS: &[(Member, usize)] =
+            &[$((Member { owner: $owner, paths: &[$($path),+] }, $size),)*];
+    };
+}
+
+macro_rules! bit_fields {
+    ($($name:ident = $owner:literal . $path:literal,)*) => {
+        /// A number of at most 16 bits, which is a bit-field in some kernels or in all.
+        #[derive(Clone, Copy)]
+        pub enum BitField { $($name,)* }
+
+        /// Each [`BitField`], in order.
+        pub const BIT_FIELDS: &[Member] = &[$(Member { owner: $owner, paths: &[$path] },)*];
     };
 }
 
 fields! {
-    TaskFiles = "task_struct"."files",
-    TaskLeader = "task_struct"."group_leader",
-    TaskParent = "task_struct"."real_parent",
-    TaskPid = "task_struct"."thread_pid",
-    TaskThreadId = "task_struct"."pid",
-    TaskTgid = "task_struct"."tgid",
-    TaskComm = "task_struct"."comm",
-    TaskMm = "task_struct"."mm",
-    TaskSignal = "task_struct"."signal",
-    TaskExitCode = "task_struct"."exit_code",
-    TaskStart = "task_struct"."start_boottime",
-    TaskNamespaces = "task_struct"."nsproxy",
-    SignalLive = "signal_struct"."live",
-    SignalExitCode = "signal_struct"."group_exit_code",
-    SignalFileLimit = "signal_struct"."rlim[7]",
-    PidLevel = "pid"."level",
-    PidNumbers = "pid"."numbers",
-    UpidNamespace = "upid"."ns",
-    PidNamespaceInode = "pid_namespace"."ns.inum",
-    NamespacesNet = "nsproxy"."net_ns",
-    NetInode = "net"."ns.inum",
-    MmExe = "mm_struct"."exe_file",
-    TaskCredentials = "task_struct"."cred",
+    TaskFiles = "task_struct"."files": 8,
+    TaskLeader = "task_struct"."group_leader": 8,
+    TaskParent = "task_struct"."real_parent": 8,
+    TaskPid = "task_struct"."thread_pid": 8,
+    TaskThreadId = "task_struct"."pid": 4,
+    TaskTgid = "task_struct"."tgid": 4,
+    TaskComm = "task_struct"."comm": 16,
+    TaskMm = "task_struct"."mm": 8,
+    TaskSignal = "task_struct"."signal": 8,
+    TaskExitCode = "task_struct"."exit_code": 4,
+    TaskStart = "task_struct"."start_boottime" | "real_start_time": 8,
+    TaskNamespaces = "task_struct"."nsproxy": 8,
+    SignalLive = "signal_struct"."live": 4,
+    SignalExitCode = "signal_struct"."group_exit_code": 4,
+    SignalFileLimit = "signal_struct"."rlim[7]": 16,
+    PidLevel = "pid"."level": 4,
+    PidNumbers = "pid"."numbers": 0,
+    UpidNamespace = "upid"."ns": 8,
+    PidNamespaceInode = "pid_namespace"."ns.inum": 4,
+    NamespacesNet = "nsproxy"."net_ns": 8,
+    NetInode = "net"."ns.inum": 4,
+    MmExe = "mm_struct"."exe_file": 8,
+    TaskCredentials = "task_struct"."cred": 8,
     // The real and the saved uid and gid, and then the effective ones.
-    CredentialsIds = "cred"."uid",
-    CredentialsCapabilities = "cred"."cap_permitted",
-    CredentialsNamespace = "cred"."user_ns",
-    UserNamespaceLevel = "user_namespace"."level",
-    FilesTable = "files_struct"."fdt",
-    TableSize = "fdtable"."max_fds",
-    TableFiles = "fdtable"."fd",
-    FilePrivate = "file"."private_data",
-    FileInode = "file"."f_inode",
-    FileMount = "file"."f_path.mnt",
-    FileDentry = "file"."f_path.dentry",
-    InodeNumber = "inode"."i_ino",
-    DentryParent = "dentry"."d_parent",
-    DentryName = "dentry"."d_name.name",
-    MountInner = "mount"."mnt",
-    MountRoot = "mount"."mnt.mnt_root",
-    MountParent = "mount"."mnt_parent",
-    MountPoint = "mount"."mnt_mountpoint",
-    SocketFile = "socket"."file",
-    SocketSock = "socket"."sk",
-    SockFamily = "sock_common"."skc_family",
-    SockState = "sock_common"."skc_state",
-    SockFlags = "sock_common"."skc_flags",
-    SockNet = "sock_common"."skc_net.net",
-    SockLocal4 = "sock_common"."skc_rcv_saddr",
-    SockRemote4 = "sock_common"."skc_daddr",
-    SockRemotePort = "sock_common"."skc_dport",
-    SockLocal6 = "sock_common"."skc_v6_rcv_saddr",
-    SockRemote6 = "sock_common"."skc_v6_daddr",
-    SockOptions = "sock_common"."skc_reuse",
+    CredentialsIds = "cred"."uid": 4,
+    CredentialsCapabilities = "cred"."cap_permitted": 8,
+    CredentialsNamespace = "cred"."user_ns": 8,
+    UserNamespaceLevel = "user_namespace"."level": 4,
+    FilesTable = "files_struct"."fdt": 8,
+    TableSize = "fdtable"."max_fds": 4,
+    TableFiles = "fdtable"."fd": 8,
+    FilePrivate = "file"."private_data": 8,
+    FileInode = "file"."f_inode": 8,
+    FileMount = "file"."f_path.mnt": 8,
+    FileDentry = "file"."f_path.dentry": 8,
+    InodeNumber = "inode"."i_ino": 8,
+    DentryParent = "dentry"."d_parent": 8,
+    DentryName = "dentry"."d_name.name": 8,
+    MountInner = "mount"."mnt": 0,
+    MountRoot = "mount"."mnt.mnt_root": 8,
+    MountParent = "mount"."mnt_parent": 8,
+    MountPoint = "mount"."mnt_mountpoint": 8,
+    SocketFile = "socket"."file": 8,
+    SocketSock = "socket"."sk": 8,
+    SockFamily = "sock_common"."skc_family": 2,
+    SockState = "sock_common"."skc_state": 1,
+    SockFlags = "sock_common"."skc_flags": 8,
+    SockNet = "sock_common"."skc_net.net": 8,
+    SockLocal4 = "sock_common"."skc_rcv_saddr": 4,
+    SockRemote4 = "sock_common"."skc_daddr": 4,
+    SockRemotePort = "sock_common"."skc_dport": 2,
+    SockLocal6 = "sock_common"."skc_v6_rcv_saddr": 16,
+    SockRemote6 = "sock_common"."skc_v6_daddr": 16,
+    SockError = "sock"."sk_err": 4,
+    SockSoftError = "sock"."sk_err_soft": 4,
+    SockShutdown = "sock"."sk_shutdown": 1,
+    SockSocket = "sock"."sk_socket": 8,
+    SockBacklog = "sock"."sk_max_ack_backlog": 4,
+    SockLocalPort = "inet_sock"."inet_sport": 2,
+    TcpSndNxt = "tcp_sock"."snd_nxt": 4,
+    TcpSndUna = "tcp_sock"."snd_una": 4,
+    TcpWriteSeq = "tcp_sock"."write_seq": 4,
+    TcpRcvNxt = "tcp_sock"."rcv_nxt": 4,
+    TcpCopiedSeq = "tcp_sock"."copied_seq": 4,
+    TcpBytesAcked = "tcp_sock"."bytes_acked": 8,
+    TcpBytesReceived = "tcp_sock"."bytes_received": 8,
+    UnixAddress = "unix_sock"."addr": 8,
+    UnixPeer = "unix_sock"."peer": 8,
+    UnixAddressLength = "unix_address"."len": 4,
+    UnixAddressName = "unix_address"."name": 0,
+}
+
+bit_fields! {
+    // These two are bit-fields before Linux 5.6, and in RHEL 8.
     SockType = "sock"."sk_type",
     SockProtocol = "sock"."sk_protocol",
-    SockError = "sock"."sk_err",
-    SockSoftError = "sock"."sk_err_soft",
-    SockShutdown = "sock"."sk_shutdown",
-    SockSocket = "sock"."sk_socket",
-    SockBacklog = "sock"."sk_max_ack_backlog",
-    SockLocalPort = "inet_sock"."inet_sport",
-    TcpSndNxt = "tcp_sock"."snd_nxt",
-    TcpSndUna = "tcp_sock"."snd_una",
-    TcpWriteSeq = "tcp_sock"."write_seq",
-    TcpRcvNxt = "tcp_sock"."rcv_nxt",
-    TcpCopiedSeq = "tcp_sock"."copied_seq",
-    TcpBytesAcked = "tcp_sock"."bytes_acked",
-    TcpBytesReceived = "tcp_sock"."bytes_received",
+    SockReuseAddress = "sock_common"."skc_reuse",
+    SockReusePort = "sock_common"."skc_reuseport",
+    SockIpv6Only = "sock_common"."skc_ipv6only",
+}
+
+/// Where a [`BitField`] is: in the two bytes at `offset`, moved down by `shift`, under `mask`.
+#[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Bits {
+    pub offset: u32,
+    pub shift: u16,
+    pub mask: u16,
 }
 
 /// What a system call does to a socket, and where it keeps its buffer.
@@ -102,6 +141,7 @@ pub enum Call {
     Connect,
     Accept,
     Write,
+    SendTo,
     WriteVector,
     SendMessage,
     SendMessages,
@@ -112,6 +152,26 @@ pub enum Call {
     ReceiveMessage,
     ReceiveMessages,
     Splice,
+}
+
+impl Call {
+    /// Whether bytes go out through its first descriptor.
+    #[inline(always)]
+    pub fn sends(self) -> bool {
+        (Self::Write as u8..=Self::SendFile as u8).contains(&(self as u8))
+    }
+
+    #[inline(always)]
+    pub fn moves_data(self) -> bool {
+        self as u8 >= Self::Write as u8
+    }
+
+    /// Whether it also serves files and pipes.
+    #[inline(always)]
+    pub fn takes_any_file(self) -> bool {
+        use Call::*;
+        matches!(self, Close | Write | WriteVector | SendFile | Read | ReadVector | Splice)
+    }
 }
 
 /// System-call numbers at or above this are no socket calls on any supported architecture.
@@ -137,10 +197,11 @@ pub struct FunctionRegisters {
 pub struct Config {
     /// Byte offset of each [`Field`].
     pub offsets: [u32; FIELDS.len()],
+    pub bits: [Bits; BIT_FIELDS.len()],
     /// Where `pt_regs` keeps the call's number.
     pub number_register: u32,
-    /// Where `pt_regs` keeps the first five arguments when the call returns.
-    pub argument_registers: [u32; 5],
+    /// Where `pt_regs` keeps the six arguments when the call returns.
+    pub argument_registers: [u32; 6],
     /// A call is native when the register at this offset, under `mode_mask`, is `native_mode`.
     pub mode_register: u32,
     pub mode_mask: u32,

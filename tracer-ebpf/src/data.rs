@@ -19,7 +19,8 @@ const EINTR: i32 = 4;
 const ERESTARTSYS: i32 = 512;
 /// `MSG_OOB`, `MSG_PEEK` and `MSG_ERRQUEUE`: these take nothing from the stream.
 const NOT_CONSUMING: u64 = 0x1 | 0x2 | 0x2000;
-const MSG_TRUNC: u64 = 0x20;
+pub const MSG_TRUNC: u64 = 0x20;
+pub const MSGHDR_NAME_LENGTH: u64 = 8;
 pub const MSGHDR_IOV: u64 = 16;
 pub const MMSGHDR_LENGTH: u64 = 56;
 pub const MMSGHDR_SIZE: u64 = 64;
@@ -60,7 +61,7 @@ pub fn flow_of(sock: Object) -> Option<&'static mut Flow> {
 
 #[inline(always)]
 pub fn moved(returned: &Returned) -> Option<()> {
-    let mut sending = returned.call as u8 <= Call::SendFile as u8;
+    let mut sending = returned.call.sends();
     let file = file_of(returned.argument::<0>());
     if returned.result > 0 && settled::contains(file, sending) {
         return None;
@@ -89,11 +90,7 @@ pub fn moved(returned: &Returned) -> Option<()> {
         }
         return None;
     }
-    let flags = match returned.call {
-        Call::Receive | Call::ReceiveMessages => returned.argument::<3>(),
-        Call::ReceiveMessage => returned.argument::<2>(),
-        _ => 0,
-    };
+    let flags = returned.receive_flags();
     if flags & NOT_CONSUMING != 0 {
         return None;
     }
@@ -121,7 +118,9 @@ pub fn moved(returned: &Returned) -> Option<()> {
     let kind = if sending { Kind::Sent } else { Kind::Received };
     let mut stream = Stream { sock, offset, pid: returned.pid, kind };
     match returned.call {
-        Call::Write | Call::Read | Call::Receive => report_bytes(&stream, flow, buffer, length),
+        Call::Write | Call::SendTo | Call::Read | Call::Receive => {
+            report_bytes(&stream, flow, buffer, length)
+        }
         Call::WriteVector | Call::ReadVector => report_vector(&mut stream, flow, buffer, length),
         Call::SendFile | Call::Splice => {}
         _ => report_vector(&mut stream, flow, user(buffer + MSGHDR_IOV), length),

@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated;
 use aya_ebpf::programs::BtfTracePointContext;
-use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, Field};
+use ranksnoop_ebpf::{BitField, CALL_NUMBERS, Call, Config, Field};
 use zerocopy::FromBytes;
 
 #[unsafe(no_mangle)]
@@ -81,6 +81,13 @@ pub trait Struct: Copy {
     #[inline(always)]
     fn get<T: FromBytes>(self, field: Field) -> T {
         self.at(offset(field))
+    }
+
+    #[inline(always)]
+    fn bits(self, field: BitField) -> u16 {
+        let bytes: u16 = self.at(setting(|config| &config.bits[field as usize].offset).into());
+        let shifted = bytes >> setting(|config| &config.bits[field as usize].shift);
+        shifted & setting(|config| &config.bits[field as usize].mask)
     }
 
     /// Reads straight into `place`, which keeps large values off the 512-byte stack.
@@ -194,12 +201,32 @@ pub fn user<T: FromBytes>(address: u64) -> T {
     value
 }
 
+/// Hides a value from the compiler, which would drop a bound that it can prove and the verifier
+/// cannot.
+#[inline(always)]
+pub fn opaque(value: &u64) -> u64 {
+    // SAFETY: a reference is valid to read.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// Fills the start of `place` with `length` bytes of the kernel's memory.
+#[inline(always)]
+pub fn copy_from_kernel<const N: usize>(place: &mut [u8; N], address: u64, length: u64) -> bool {
+    let length = opaque(&length);
+    if length > N as u64 {
+        return false;
+    }
+    // SAFETY: the helper checks the source, and `length` fits `place`.
+    unsafe {
+        generated::bpf_probe_read_kernel(place.as_mut_ptr().cast(), length as u32, address as _)
+            == 0
+    }
+}
+
 /// Fills the start of `place` with `length` bytes of the calling process's memory.
 #[inline(always)]
 pub fn copy_from_user<const N: usize>(place: &mut [u8; N], address: u64, length: u64) -> bool {
-    // Without the barrier the compiler drops a bound that it can prove and the verifier cannot.
-    // SAFETY: `length` is a live local.
-    let length = unsafe { core::ptr::read_volatile(&raw const length) };
+    let length = opaque(&length);
     if length > N as u64 {
         return false;
     }

@@ -3,6 +3,7 @@
 #![no_std]
 #![no_main]
 
+mod call_record;
 mod calls;
 mod collectives;
 mod communicators;

@@ -56,6 +56,14 @@ pub fn emit_ending(kind: Kind, pid: u32, status: i32) {
     }
 }
 
+/// For a record whose length is known only once it has been written.
+#[inline(always)]
+pub fn emit_bytes(record: &[u8]) {
+    if RECORDS.output::<[u8]>(record, BPF_RB_NO_WAKEUP.into()).is_err() {
+        count(Loss::RingFull);
+    }
+}
+
 /// Reserves a record, lets `fill` write it in place and submits it if `fill` returns true.
 ///
 /// The recorder polls, so only a [`Kind::Task`] wakes it: /proc must be read before the process

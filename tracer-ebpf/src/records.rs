@@ -10,6 +10,10 @@ pub const UNTIL_EXEC: u32 = 1 << 31;
 pub const FIRST_BYTES: usize = 256;
 /// How much of each call on a store connection is reported.
 pub const FOLLOWED_BYTES: usize = 4096;
+/// How much of a look-up's question or answer is reported. Either has a name of up to 255 bytes.
+pub const LOOKUP_BYTES: usize = 384;
+/// The size of `sun_path`, and one for the zero that the kernel adds to a full one.
+pub const UNIX_NAME_BYTES: usize = 109;
 pub const PATH_PARTS: usize = 16;
 pub const PATH_PART_BYTES: usize = 64;
 
@@ -25,7 +29,7 @@ pub enum Kind {
     /// [`DataRecord`], followed by the bytes.
     Sent,
     Received,
-    /// [`DataRecord`] of a DNS message, followed by the bytes.
+    /// [`LookupRecord`], followed by the bytes.
     Query,
     Answer,
     /// [`LimitRecord`].
@@ -87,9 +91,33 @@ pub struct DataRecord {
     pub head: Head,
     pub sock: u64,
     /// Position in this direction of the stream. What no record covers is a gap.
-    /// For DNS, the errno of a call that failed, or EBADF for the socket's close.
     pub offset: u64,
     pub length: u64,
+}
+
+/// What a look-up goes over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u32)]
+pub enum Channel {
+    /// UDP, connected to port 53.
+    Dns,
+    /// UDP that is not connected, on which musl asks all name servers at once.
+    UnconnectedDns,
+    Nscd,
+    Resolved,
+    Sssd,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct LookupRecord {
+    pub head: Head,
+    pub sock: u64,
+    pub length: u64,
+    /// Of a call that failed, or EBADF for the socket's close.
+    pub errno: u32,
+    /// A [`Channel`].
+    pub channel: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
@@ -126,8 +154,9 @@ pub struct SocketRecord {
     pub state: u8,
     pub old_state: u8,
     pub shutdown: u8,
-    /// The byte of `sock_common` that holds `skc_reuse`, `skc_reuseport` and `skc_ipv6only`.
-    pub options: u8,
+    pub reuse_address: u8,
+    pub reuse_port: u8,
+    pub ipv6_only: u8,
 }
 
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
@@ -163,6 +192,10 @@ pub struct Entered {
     pub thread: u32,
     pub number: u32,
     pub descriptor: i32,
+    /// Non-zero if bytes leave through `descriptor`.
+    pub sends: u32,
+    /// How much a receive may write of its sender's address.
+    pub address_room: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
@@ -175,10 +208,16 @@ pub struct CallRecord {
     /// The second, third and fourth.
     pub arguments: [u64; 3],
     pub spin: Spin,
-    /// The address that `bind`, `connect` or `sendto` was given, or the start of an option's value.
-    pub pointed_at: [u8; 24],
+    /// The address that the call was given or has received from, the start of an option's value, or
+    /// the descriptors of `socketpair`.
+    pub pointed_at: [u8; 112],
+    pub pointed_length: u64,
     /// How many of the bytes that follow are the call's.
     pub captured: u64,
+    /// After those come the names of a Unix socket and of its peer.
+    pub name_lengths: [u16; 2],
+    /// Non-zero if the call moved more than was captured.
+    pub is_cut: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]

@@ -1,19 +1,21 @@
 //! Finds a TCP socket, decides whether it is in scope and describes it.
 
-use ranksnoop_ebpf::{Field, Kind, Loss, SocketRecord};
+use ranksnoop_ebpf::{BitField, Field, Kind, Loss, SocketRecord};
 use zerocopy::transmute;
 
-use crate::kernel::{Object, Struct, Typed};
+use crate::kernel::{Object, Struct, Typed, offset};
 use crate::maps::{NAMESPACES, count, emit};
 
+pub const AF_UNIX: u16 = 1;
 pub const AF_INET: u16 = 2;
 const SOCK_STREAM: u16 = 1;
-const IPPROTO_TCP: u16 = 6;
+pub const IPPROTO_TCP: u16 = 6;
+pub const IPPROTO_UDP: u16 = 17;
 
 #[inline(always)]
 pub fn is_tcp(sock: impl Struct) -> bool {
-    sock.get::<u16>(Field::SockProtocol) == IPPROTO_TCP
-        && sock.get::<u16>(Field::SockType) == SOCK_STREAM
+    sock.bits(BitField::SockProtocol) == IPPROTO_TCP
+        && sock.bits(BitField::SockType) == SOCK_STREAM
         && matches!(sock.get::<u16>(Field::SockFamily), AF_INET | 10)
 }
 
@@ -67,6 +69,15 @@ pub fn inode_of(sock: impl Struct) -> u64 {
         .get(Field::InodeNumber)
 }
 
+/// The address and length of a Unix socket's `sun_path`. The length is 0 if it has no name.
+#[inline(always)]
+pub fn unix_name(sock: Object) -> (u64, u64) {
+    const FAMILY_BYTES: u32 = 2;
+    let address = sock.follow(Field::UnixAddress);
+    let length = address.get::<u32>(Field::UnixAddressLength).saturating_sub(FAMILY_BYTES);
+    (address.0 + offset(Field::UnixAddressName) + u64::from(FAMILY_BYTES), length.into())
+}
+
 /// Reports the socket as it is now. `amend` adds what only the hook knows.
 #[inline(always)]
 pub fn report(kind: Kind, pid: u32, sock: impl Struct, amend: impl FnOnce(&mut SocketRecord)) {
@@ -100,7 +111,9 @@ fn describe(sock: impl Struct, record: &mut SocketRecord) {
     sock.copy(Field::SockRemotePort, &mut record.remote_port);
     sock.copy(Field::SockState, &mut record.state);
     sock.copy(Field::SockFlags, &mut record.flags);
-    sock.copy(Field::SockOptions, &mut record.options);
+    record.reuse_address = sock.bits(BitField::SockReuseAddress) as u8;
+    record.reuse_port = sock.bits(BitField::SockReusePort) as u8;
+    record.ipv6_only = sock.bits(BitField::SockIpv6Only) as u8;
     sock.copy(Field::SockShutdown, &mut record.shutdown);
     sock.copy(Field::SockError, &mut record.errno);
     sock.copy(Field::TcpSndNxt, &mut record.snd_nxt);

@@ -7,25 +7,25 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_ktime_get_ns};
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::BtfTracePointContext;
-use ranksnoop_ebpf::{
-    Call, CallRecord, Ends, Entered, FIRST_BYTES, FOLLOWED_BYTES, Field, Kind, Loss, Spin, SpinKey,
-    UNTIL_EXEC,
-};
+use ranksnoop_ebpf::{BitField, Call, Ends, Entered, Field, Loss, Spin, SpinKey, UNTIL_EXEC};
 use zerocopy::FromZeros;
 
 use crate::calls::Returned;
-use crate::data::{EAGAIN, MSGHDR_IOV, WithBytes};
-use crate::kernel::{Object, Registers, Struct, copy_from_user, user};
-use crate::mappings;
-use crate::maps::{count, emit, launch_of};
-use crate::sockets::{AF_INET, behind, inode_of};
-use crate::tasks::{current_pid, id_of, introduce, is_readable};
+use crate::data::EAGAIN;
+use crate::kernel::{Object, Registers, Struct, user};
+use crate::maps::{count, launch_of};
+use crate::sockets::{AF_INET, IPPROTO_UDP, behind, file_of, inode_of};
+use crate::tasks::{current_pid, id_of, introduce};
+use crate::{call_record, mappings};
 
-/// By the kernel's own thread id. The loader sizes both maps.
+/// By the kernel's own thread id. The loader sizes these maps.
 #[map]
 static ENTERED: HashMap<u32, Entered> = HashMap::with_max_entries(1, 0);
 #[map]
 static SPINS: LruHashMap<SpinKey, Spin> = LruHashMap::with_max_entries(1, 0);
+/// The pids and descriptors whose last `close` was a socket's.
+#[map]
+static CLOSED: LruHashMap<[u32; 2], u8> = LruHashMap::with_max_entries(1, 0);
 
 /// The call and its caller's pid, if both are traced.
 #[inline(always)]
@@ -44,16 +44,34 @@ fn examine(registers: Registers, call: Call, pid: u32, entered: &mut Entered) ->
     if call == Call::Create {
         return true;
     }
-    let mut descriptor = registers.argument::<0>();
-    let mut found = describe(descriptor, &mut entered.ends);
-    if !found && call == Call::Splice {
-        descriptor = registers.argument::<2>();
-        found = describe(descriptor, &mut entered.ends);
+    let first = registers.argument::<0>();
+    (entered.descriptor, entered.sends) = (first as i32, call.sends().into());
+    if matches!(call, Call::Receive | Call::ReceiveMessage | Call::ReceiveMessages) {
+        let arguments =
+            [registers.argument::<1>(), registers.argument::<4>(), registers.argument::<5>()];
+        entered.address_room = user(call_record::sender_place(call, arguments).1);
     }
-    entered.descriptor = descriptor as i32;
-    // The others are for sockets alone, so their failure on anything else is worth a line.
-    found
-        || matches!(call, Call::Control | Call::Bind | Call::Listen | Call::Connect | Call::Accept)
+    if describe(first, &mut entered.ends) {
+        if call == Call::Close {
+            let _ = CLOSED.insert([pid, first as u32], 0, 0);
+        }
+        return true;
+    }
+    if matches!(call, Call::Splice | Call::SendFile) {
+        let (as_splice, as_sendfile) = (registers.argument::<2>(), registers.argument::<1>());
+        let other = if call == Call::Splice { as_splice } else { as_sendfile };
+        if describe(other, &mut entered.ends) {
+            (entered.descriptor, entered.sends) = (other as i32, (call == Call::Splice).into());
+            return true;
+        }
+    }
+    // A descriptor that is not open may have been a socket's. But programs close every number
+    // before an `exec`, so a `close` counts only where it is a socket's second.
+    let is_unused = file_of(first).0 == 0;
+    match call {
+        Call::Close => CLOSED.remove([pid, first as u32]).is_ok() && is_unused,
+        _ => is_unused || !call.takes_any_file(),
+    }
 }
 
 #[inline(never)]
@@ -61,7 +79,7 @@ fn describe(descriptor: u64, ends: &mut Ends) -> bool {
     let Some(sock) = behind(descriptor) else { return false };
     ends.inode = inode_of(sock);
     sock.copy(Field::SockFamily, &mut ends.family);
-    sock.copy(Field::SockProtocol, &mut ends.protocol);
+    ends.protocol = sock.bits(BitField::SockProtocol);
     if ends.family == AF_INET {
         sock.copy(Field::SockLocal4, &mut ends.local);
         sock.copy(Field::SockRemote4, &mut ends.remote);
@@ -115,22 +133,15 @@ pub fn trace_sys_exit(context: BtfTracePointContext) -> u32 {
     if is_spinning(&returned, &entered, &mut spin) {
         return 0;
     }
-    match call {
-        Call::Create | Call::Accept if returned.result > 0 => {
-            describe(returned.result as u64, &mut entered.ends)
-        }
-        Call::Bind | Call::Listen | Call::Connect => {
-            describe(entered.descriptor as u64, &mut entered.ends)
-        }
-        _ => false,
-    };
-    introduce(pid);
-    let [address, length] = first_part(&returned);
-    if length > FIRST_BYTES as u64 {
-        report::<FOLLOWED_BYTES>(&returned, &entered, &spin, address, length);
-    } else {
-        report::<FIRST_BYTES>(&returned, &entered, &spin, address, length);
+    // A UDP socket's first send gives it a port.
+    let may_have_bound = entered.ends.protocol == IPPROTO_UDP && entered.ends.local_port == [0; 2];
+    if matches!(call, Call::Create | Call::Accept) && returned.result > 0 {
+        describe(returned.result as u64, &mut entered.ends);
+    } else if may_have_bound || matches!(call, Call::Bind | Call::Listen | Call::Connect) {
+        describe(entered.descriptor as u64, &mut entered.ends);
     }
+    introduce(pid);
+    call_record::report(&returned, &entered, &spin);
     0
 }
 
@@ -155,53 +166,4 @@ fn is_spinning(returned: &Returned, entered: &Entered, totals: &mut Spin) -> boo
     spin.spinning = again.into();
     *totals = *spin;
     false
-}
-
-/// The address and length of the first run of bytes that the call moved.
-#[inline(always)]
-fn first_part(returned: &Returned) -> [u64; 2] {
-    let (buffer, moved) = (returned.argument::<1>(), returned.result.max(0) as u64);
-    let [address, size] = match returned.call {
-        Call::Write | Call::Read | Call::Receive => [buffer, moved],
-        Call::WriteVector | Call::ReadVector => user(buffer),
-        Call::SendMessage | Call::ReceiveMessage => user(user(buffer + MSGHDR_IOV)),
-        Call::SendMessages if moved > 0 => return user(user(buffer + MSGHDR_IOV)),
-        _ => [0, 0],
-    };
-    [address, size.min(moved)]
-}
-
-#[inline(always)]
-fn report<const N: usize>(
-    returned: &Returned,
-    entered: &Entered,
-    spin: &Spin,
-    address: u64,
-    length: u64,
-) {
-    emit(Kind::Call, returned.pid, |place: &mut WithBytes<CallRecord, N>, head| {
-        let record = &mut place.record;
-        (record.head, record.entered, record.result, record.spin) =
-            (head, *entered, returned.result, *spin);
-        record.arguments =
-            [returned.argument::<1>(), returned.argument::<2>(), returned.argument::<3>()];
-        let (pointer, size) = match returned.call {
-            Call::Bind | Call::Connect => {
-                (record.arguments[0], u64::from(record.arguments[1] as u32))
-            }
-            Call::Control => (record.arguments[2], 4),
-            // Of `write`, this is whatever the register held. The recorder knows which call it is.
-            Call::Write => (returned.argument::<4>(), 24),
-            _ => (0, 0),
-        };
-        record.pointed_at = [0; 24];
-        if pointer != 0 {
-            copy_from_user(&mut record.pointed_at, pointer, size.min(24));
-        }
-        // What a setuid program sends and receives is not its caller's to read.
-        let length = if is_readable() { length.min(N as u64) } else { 0 };
-        record.captured =
-            if copy_from_user(&mut place.bytes, address, length) { length } else { 0 };
-        true
-    });
 }

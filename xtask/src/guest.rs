@@ -1,4 +1,4 @@
-//! Unpacks Debian's packages for the tests that boot a guest. Nothing is installed on the host.
+//! Unpacks packages of other Debian releases, mostly for guests. Nothing is installed on the host.
 
 use std::path::{Path, PathBuf};
 
@@ -59,9 +59,27 @@ pub fn kernel(sh: &Shell, suite: &str, flavour: Flavour) -> Result<PathBuf> {
 
 /// The folder that an aarch64 guest's programs and their libraries are unpacked in.
 pub fn arm64_userland(sh: &Shell) -> Result<PathBuf> {
-    install::once(sh, &format!("userland-arm64-{USERLAND_SUITE}"), |dir| {
+    with_dependencies(sh, "userland-arm64", "arm64", USERLAND)
+}
+
+/// The folder that RCCL is unpacked in, with the C library that it needs.
+pub fn rccl(sh: &Shell) -> Result<PathBuf> {
+    with_dependencies(sh, "rccl", "amd64", &["librccl1"])
+}
+
+fn with_dependencies(
+    sh: &Shell,
+    name: &str,
+    architecture: &str,
+    packages: &[&str],
+) -> Result<PathBuf> {
+    install::once(sh, &format!("{name}-{USERLAND_SUITE}"), |dir| {
         let fetch = ["install", "--download-only", "--yes", "--no-install-recommends"];
-        Apt::new(sh, dir, USERLAND_SUITE, "arm64")?.unpack(sh, &[&fetch, USERLAND].concat(), dir)
+        Apt::new(sh, dir, USERLAND_SUITE, architecture)?.unpack(
+            sh,
+            &[&fetch, packages].concat(),
+            dir,
+        )
     })
 }
 

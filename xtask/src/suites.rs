@@ -30,6 +30,7 @@ const PACKAGES: &[&str] = &[
     "kmod",
     "libibverbs1",
     "mpich",
+    "musl-tools",
     "nftables",
     "procps",
     "python3",
@@ -70,6 +71,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
     sh.set_var("RANKSNOOP_TEST_PYTHONS", env::join_paths(pythons(sh, full)?)?);
+    sh.set_var("RANKSNOOP_TEST_NAME_SERVICES", name_services(sh)?);
     let rehearse = (full || arguments.iter().any(|argument| argument.contains("rehearsal")))
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
@@ -78,6 +80,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
 
     if full || !arguments.is_empty() {
         sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
+        sh.set_var("RANKSNOOP_TEST_RCCL", guest::rccl(sh)?);
     }
 
     eprintln!(
@@ -126,6 +129,32 @@ fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
         cmd!(sh, "apt-get download -qq firewalld python3-firewall python3-nftables ufw").run()?;
         for deb in sh.read_dir(".")? {
             cmd!(sh, "dpkg -x {deb} {dir}").run()?;
+        }
+        Ok(())
+    })
+}
+
+/// nscd, systemd-resolved and sssd, with what this machine lacks of their dependencies. They are only
+/// unpacked, and a test lays them over its own host's /usr.
+fn name_services(sh: &Shell) -> Result<PathBuf> {
+    const DAEMONS: [&str; 5] =
+        ["nscd", "systemd-resolved", "libnss-resolve", "sssd-proxy", "libnss-sss"];
+    install::once(sh, "name-services", |dir| {
+        let debs = sh.create_temp_dir()?;
+        let cache = format!("-oDir::Cache::Archives={}", debs.path().display());
+        sh.create_dir(debs.path().join("partial"))?;
+        let fetch =
+            "install -qq --yes --download-only --reinstall --no-install-recommends".split(' ');
+        let unlocked = ["-oDebug::NoLocking=true", "-oAPT::Sandbox::User=root"];
+        cmd!(sh, "apt-get {cache} {unlocked...} {fetch...} {DAEMONS...}").run()?;
+        for deb in sh.read_dir(debs.path())? {
+            if deb.extension().is_some_and(|kind| kind == "deb") {
+                cmd!(sh, "dpkg -x {deb} {dir}").quiet().run()?;
+            }
+        }
+        // Debian 12's packages still have files in /lib, which is a link to /usr/lib.
+        if dir.join("lib").exists() {
+            cmd!(sh, "cp -al {dir}/lib {dir}/usr").run()?;
         }
         Ok(())
     })

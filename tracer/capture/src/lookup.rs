@@ -1,4 +1,4 @@
-//! One DNS question that a process of the job asked.
+//! One question about a name that a process of the job asked.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,31 @@ pub struct Lookup {
     pub outcome: Resolution,
     /// Until the answer, or until the recorder stopped waiting for one.
     pub milliseconds: u32,
+    /// The daemon that was asked, if it was not a name server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub through: Option<NameService>,
+}
+
+/// A daemon that looks names up for the C library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NameService {
+    Nscd,
+    Resolved,
+    Sssd,
+    #[serde(other)]
+    Unknown,
+}
+
+impl std::fmt::Display for NameService {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Nscd => "nscd",
+            Self::Resolved => "systemd-resolved",
+            Self::Sssd => "sssd",
+            Self::Unknown => "a name service",
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,6 +45,8 @@ pub struct Lookup {
 pub enum Question {
     Ipv4,
     Ipv6,
+    /// Of either family, as a daemon is asked.
+    Address,
     Reverse,
     #[serde(other)]
     Other,

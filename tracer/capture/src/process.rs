@@ -42,7 +42,7 @@ pub struct ProcessFacts {
     /// Allow-listed variables at launch. `None` for outsiders, and where /proc was too late.
     #[serde(default)]
     pub environment: Option<BTreeMap<String, String>>,
-    /// Allow-listed settings from nccl.conf files that the environment does not override.
+    /// Allow-listed settings from nccl.conf or rccl.conf that the environment does not override.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub nccl_conf: BTreeMap<String, FileSetting>,
     /// torchrun's allow-listed options, as `rdzv-endpoint`.
@@ -68,6 +68,27 @@ pub struct Libraries {
 pub struct NcclLibrary {
     pub path: String,
     pub version: Option<String>,
+    #[serde(default)]
+    pub vendor: Vendor,
+}
+
+/// Whose build of NCCL it is. AMD's has NCCL's functions, messages and variables, and is called RCCL.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Vendor {
+    Amd,
+    #[default]
+    #[serde(other)]
+    Nvidia,
+}
+
+impl Vendor {
+    pub fn library(self) -> &'static str {
+        match self {
+            Self::Amd => "RCCL",
+            Self::Nvidia => "NCCL",
+        }
+    }
 }
 
 /// Threads of one name that do the same thing.

@@ -15,6 +15,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use ranksnoop_ebpf::{Entered, ExitRecord, Flow, Loss, Spin, SpinKey, UNTIL_EXEC};
 use zerocopy::{IntoBytes, transmute};
 
+use super::kernel_types::UnknownLayout;
 use super::proc::Handle;
 use super::protocol::{Hooks, Setup};
 use super::{layout, ledger, namespaces, preflight};
@@ -27,6 +28,8 @@ const SPARE: &str = "spare_";
 const TRACE: &str = "trace_";
 /// Threads inside a call, and spins, that `trace` can keep track of.
 const TRACED_AT_ONCE: u32 = 32_768;
+/// Closed sockets whose second `close` `trace` would show.
+const CLOSED_REMEMBERED: u32 = 4096;
 const POLL_MILLISECONDS: u8 = 20;
 const FIRST_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
 
@@ -64,8 +67,7 @@ impl Kernel {
         let types = fs::read(preflight::BTF)?;
         let pid_namespace = namespaces::inode("self", "pid")?;
         let nested = if pid_namespace == FIRST_PID_NAMESPACE { 0 } else { pid_namespace };
-        let config = layout::config(&types, nested, user, hooks)
-            .context("the kernel's BTF is not as expected")?;
+        let config = layout::config(&types, nested, user, hooks)?;
         let log_level = log::max_level() as u8;
         let mut loader = EbpfLoader::new();
         loader.btf(None).override_global("CONFIG", config.as_bytes(), true).override_global(
@@ -79,7 +81,8 @@ impl Kernel {
         if matches!(hooks, Hooks::Calls { .. }) {
             loader
                 .map_max_entries("ENTERED", TRACED_AT_ONCE)
-                .map_max_entries("SPINS", TRACED_AT_ONCE);
+                .map_max_entries("SPINS", TRACED_AT_ONCE)
+                .map_max_entries("CLOSED", CLOSED_REMEMBERED);
         }
         let has_ledger = hooks != Hooks::Light;
         for (name, entries) in ledger::SIZES.into_iter().filter(|_| has_ledger) {
@@ -250,6 +253,15 @@ fn is_locked_down() -> bool {
 /// One message for a failed load, with its remedy. The verifier's log is left to `-v`.
 fn explain(error: &anyhow::Error) -> String {
     log::debug!("{error:#}");
+    if let Some(what) = error.downcast_ref::<UnknownLayout>() {
+        return format!(
+            "ranksnoop does not understand the layout of Linux {} ({what}), and would misread it. \
+             Please report that, with a copy of {}. `ranksnoop attach` still gives a verdict from \
+             snapshots",
+            preflight::kernel_release(),
+            preflight::BTF
+        );
+    }
     if is_locked_down() {
         return "this kernel is locked down (lockdown=confidentiality), which forbids eBPF programs to \
                 read kernel memory. Boot with lockdown=integrity, which allows tracing, or use \
@@ -260,7 +272,7 @@ fn explain(error: &anyhow::Error) -> String {
         |cause: &(dyn Error + 'static)| cause.downcast_ref::<io::Error>()?.raw_os_error();
     let reason = match error.chain().find_map(os_error) {
         Some(libc::EPERM | libc::ENOSYS) => {
-            return preflight::old_kernel().unwrap_or(
+            return preflight::old_kernel().filter(|_| !preflight::is_rhel_8()).unwrap_or(
                 "the kernel refused to load eBPF programs although the recorder is root. In a \
                  container, start it with --privileged or run ranksnoop on the host. On a host, look \
                  for kernel lockdown (/sys/kernel/security/lockdown) or a seccomp, SELinux or \
@@ -270,10 +282,10 @@ fn explain(error: &anyhow::Error) -> String {
         }
         _ => format!("{error}: {}", error.root_cause()),
     };
-    preflight::old_kernel().unwrap_or(format!(
-        "Linux {} did not accept ranksnoop's eBPF programs ({}). That is a bug in ranksnoop: \
+    let reason = reason.lines().next().unwrap_or_default();
+    preflight::old_kernel().map(|remedy| format!("{remedy} ({reason})")).unwrap_or(format!(
+        "Linux {} did not accept ranksnoop's eBPF programs ({reason}). That is a bug in ranksnoop: \
          please report it with the output of `ranksnoop -v doctor`",
         preflight::kernel_release(),
-        reason.lines().next().unwrap_or_default()
     ))
 }

@@ -1,21 +1,20 @@
 //! The load-time settings of the eBPF object: struct offsets from BTF, and this architecture's
 //! registers and call numbers.
 
-use std::collections::HashMap;
-
-use anyhow::{Context, Result, anyhow};
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
-use btfparse::{ErrorKind, Offset, Readable, TypeInformation, TypeVariant};
-use ranksnoop_ebpf::{CALL_NUMBERS, Call, Config, FIELDS, FunctionRegisters, NO_REGISTER};
+use ranksnoop_ebpf::{
+    BIT_FIELDS, Bits, CALL_NUMBERS, Call, Config, FIELDS, FunctionRegisters, NO_REGISTER,
+};
 
+use super::kernel_types::{Types, UnknownLayout};
 use super::protocol::Hooks;
 use super::syscalls::SOCKET_CALLS;
 
 /// Members of `pt_regs`.
 struct Registers {
     number: &'static str,
-    arguments: [&'static str; 5],
+    arguments: [&'static str; 6],
     /// The register that tells a 32-bit call, the bit that does, and its value for a native call.
     mode: (&'static str, u32, u32),
     /// These are a function's, at its first instruction.
@@ -28,7 +27,7 @@ struct Registers {
 #[cfg(target_arch = "x86_64")]
 const REGISTERS: Registers = Registers {
     number: "orig_ax",
-    arguments: ["di", "si", "dx", "r10", "r8"],
+    arguments: ["di", "si", "dx", "r10", "r8", "r9"],
     mode: ("cs", 0x10, 0x10),
     code: "ip",
     stack: "sp",
@@ -40,7 +39,7 @@ const REGISTERS: Registers = Registers {
 #[cfg(target_arch = "aarch64")]
 const REGISTERS: Registers = Registers {
     number: "syscallno",
-    arguments: ["orig_x0", "regs[1]", "regs[2]", "regs[3]", "regs[4]"],
+    arguments: ["orig_x0", "regs[1]", "regs[2]", "regs[3]", "regs[4]", "regs[5]"],
     mode: ("pstate", 0x10, 0),
     code: "pc",
     stack: "sp",
@@ -50,56 +49,50 @@ const REGISTERS: Registers = Registers {
     ],
 };
 
-pub fn config(btf: &[u8], pid_namespace: u32, user: u32, hooks: Hooks) -> Result<Config> {
-    let types = TypeInformation::new(&InMemory(btf)).map_err(|error| anyhow!("{error:?}"))?;
-    // `id_of` will not do: functions and variables share names with these structs.
-    let mut structs: HashMap<&str, Vec<u32>> = HashMap::new();
-    for (id, variant) in types.get() {
-        if let TypeVariant::Struct(found) = variant
-            && let Some(name) = found.name()
-        {
-            structs.entry(name).or_default().push(*id);
-        }
-    }
-    let ids = |name: &str| structs.get(name).into_iter().flatten().copied();
-    let offset = |owner: &str, path: &str| {
-        let found = ids(owner).find_map(|id| types.offset_of(id, path).ok());
-        Ok::<_, anyhow::Error>(match found.with_context(|| format!("no {owner}.{path}"))?.1 {
-            Offset::ByteOffset(bytes) => bytes,
-            Offset::BitOffsetAndSize(bits, _) => bits / 8,
-        })
-    };
+pub fn config(
+    btf: &[u8],
+    pid_namespace: u32,
+    user: u32,
+    hooks: Hooks,
+) -> Result<Config, UnknownLayout> {
+    let types = Types::parse(btf)?;
+    check_neighbours(&types)?;
+    let register = |name| types.offset("pt_regs", &[name], 1);
     let (mode_register, mode_mask, native_mode) = REGISTERS.mode;
     let mut config = Config {
         offsets: [0; FIELDS.len()],
-        number_register: offset("pt_regs", REGISTERS.number)?,
-        argument_registers: [0; 5],
-        mode_register: offset("pt_regs", mode_register)?,
+        bits: [Bits { offset: 0, shift: 0, mask: 0 }; BIT_FIELDS.len()],
+        number_register: register(REGISTERS.number)?,
+        argument_registers: [0; 6],
+        mode_register: register(mode_register)?,
         mode_mask,
         native_mode,
-        upid_size: ids("upid").find_map(|id| types.size_of(id).ok()).context("no upid")? as u32,
+        upid_size: types.size("upid")?,
         pid_namespace,
         user,
         follow_forks: (!matches!(hooks, Hooks::Calls { follow_forks: false, .. })).into(),
         has_typed_task: has_typed_task().into(),
         reports_every_call: matches!(hooks, Hooks::Calls { .. }).into(),
         function_registers: FunctionRegisters {
-            code: offset("pt_regs", REGISTERS.code)?,
-            stack: offset("pt_regs", REGISTERS.stack)?,
-            link: REGISTERS.link.map_or(Ok(NO_REGISTER), |link| offset("pt_regs", link))?,
+            code: register(REGISTERS.code)?,
+            stack: register(REGISTERS.stack)?,
+            link: REGISTERS.link.map_or(Ok(NO_REGISTER), register)?,
             arguments: [NO_REGISTER; 8],
         },
         calls: [Call::Other as u8; CALL_NUMBERS],
     };
-    for (slot, (owner, path)) in config.offsets.iter_mut().zip(FIELDS) {
-        *slot = offset(owner, path)?;
+    for (slot, (member, size)) in config.offsets.iter_mut().zip(FIELDS) {
+        *slot = types.offset(member.owner, member.paths, *size)?;
     }
-    for (slot, register) in config.argument_registers.iter_mut().zip(REGISTERS.arguments) {
-        *slot = offset("pt_regs", register)?;
+    for (slot, member) in config.bits.iter_mut().zip(BIT_FIELDS) {
+        *slot = types.bits(*member)?;
+    }
+    for (slot, name) in config.argument_registers.iter_mut().zip(REGISTERS.arguments) {
+        *slot = register(name)?;
     }
     let slots = config.function_registers.arguments.iter_mut();
-    for (slot, register) in slots.zip(REGISTERS.function_arguments) {
-        *slot = offset("pt_regs", register)?;
+    for (slot, name) in slots.zip(REGISTERS.function_arguments) {
+        *slot = register(name)?;
     }
     config.calls[libc::SYS_mmap as usize] = Call::Map as u8;
     for (number, _, call) in SOCKET_CALLS {
@@ -110,19 +103,21 @@ pub fn config(btf: &[u8], pid_namespace: u32, user: u32, hooks: Hooks) -> Result
     Ok(config)
 }
 
+/// The programs reach these members by their distance from another.
+fn check_neighbours(types: &Types) -> Result<(), UnknownLayout> {
+    let offset = |owner, path| types.offset(owner, &[path], 4);
+    let ids = offset("cred", "uid")?;
+    let neighbours = [("cred", "suid", ids + 8), ("cred", "euid", ids + 16), ("upid", "nr", 0)];
+    for (owner, path, expected) in neighbours {
+        if offset(owner, path)? != expected {
+            return Err(UnknownLayout(format!("{owner}.{path} has moved")));
+        }
+    }
+    Ok(())
+}
+
 /// Every kind of tracing program has the same helpers, and this kind loads without a target.
 fn has_typed_task() -> bool {
     is_helper_supported(ProgramType::RawTracePoint, BpfHelper::BPF_FUNC_get_current_task_btf)
         .unwrap_or(false)
-}
-
-struct InMemory<'a>(&'a [u8]);
-
-impl Readable for InMemory<'_> {
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
-        let bytes = self.0.get(offset as usize..).and_then(|rest| rest.get(..buffer.len()));
-        buffer
-            .copy_from_slice(bytes.ok_or_else(|| btfparse::Error::new(ErrorKind::EOF, "cut off"))?);
-        Ok(())
-    }
 }

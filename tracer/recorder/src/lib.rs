@@ -13,6 +13,7 @@ mod holders;
 pub mod host;
 mod job_files;
 mod kernel;
+mod kernel_types;
 mod layout;
 mod ledger;
 mod libraries;

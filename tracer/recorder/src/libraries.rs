@@ -1,8 +1,8 @@
-//! Which NCCL, and what else of note, a process has mapped. Package lists mislead about this.
+//! Which NCCL or RCCL, and what else of note, a process has mapped. Package lists mislead about this.
 //!
 //! Libraries often lie on a network file system, so a thread of its own does the reading.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -11,9 +11,17 @@ use std::time::Duration;
 use super::elf::Elf;
 use super::job_files::Root;
 use super::proc::Handle;
-use ranksnoop_capture::{Libraries, NcclLibrary, ProcessId};
+use super::settings;
+use ranksnoop_capture::{FileSetting, Libraries, NcclLibrary, ProcessId, Vendor};
 
-const BANNER: &[u8] = b"NCCL version ";
+/// It follows an N or an R, and from ROCm 6.2 on it is followed by [`SEPARATOR`].
+const BANNER: &[u8] = b"CCL version ";
+const SEPARATOR: &[u8] = b": ";
+/// Each vendor's library, and the one of PyTorch's into which some builds link it statically.
+const FILES: [(Vendor, &str, &str); 2] = [
+    (Vendor::Nvidia, "libnccl.so", "libtorch_cuda.so"),
+    (Vendor::Amd, "librccl.so", "libtorch_hip.so"),
+];
 const LONGEST_VERSION: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Each holds a descriptor, and they pile up while a library's folder hangs.
@@ -28,9 +36,15 @@ pub enum Occasion {
     BulkTraffic,
 }
 
+pub struct Inspection {
+    pub libraries: Libraries,
+    /// The settings in RCCL's files, which it reads in place of NCCL's.
+    pub rccl_conf: Option<BTreeMap<String, FileSetting>>,
+}
+
 pub struct Inspector {
     requests: Sender<(ProcessId, Handle)>,
-    results: Receiver<(ProcessId, Option<Libraries>)>,
+    results: Receiver<(ProcessId, Option<Inspection>)>,
     asked: HashSet<(ProcessId, Occasion)>,
     pending: usize,
 }
@@ -65,7 +79,7 @@ impl Inspector {
         self.asked.retain(|(asked, _)| *asked != process);
     }
 
-    pub fn finished(&mut self, wait: bool) -> Vec<(ProcessId, Libraries)> {
+    pub fn finished(&mut self, wait: bool) -> Vec<(ProcessId, Inspection)> {
         let patience = if wait { PATIENCE } else { Duration::ZERO };
         let results: Vec<_> =
             (0..self.pending).map_while(|_| self.results.recv_timeout(patience).ok()).collect();
@@ -84,7 +98,7 @@ fn is_named(path: &str, start: &str) -> bool {
 }
 
 pub fn is_nccl(path: &str) -> bool {
-    is_named(path, "libnccl.so")
+    FILES.iter().any(|(_, shared, _)| is_named(path, shared))
 }
 
 pub fn is_torch(path: &str) -> bool {
@@ -95,10 +109,11 @@ pub fn is_torch(path: &str) -> bool {
 fn inspect(
     process: &Handle,
     versions: &mut HashMap<(u64, u64), Option<String>>,
-) -> Option<Libraries> {
+) -> Option<Inspection> {
     let (root, paths) =
         (Root::of(process).ok()?, Some(mapped(process)).filter(|paths| !paths.is_empty())?);
-    let mut library = |path: &String| {
+    let mut library = |vendor, name| {
+        let path = paths.iter().find(|path| is_named(path, name))?;
         let version = root.open(path).and_then(|file| {
             let metadata = file.metadata().ok()?;
             versions
@@ -106,24 +121,35 @@ fn inspect(
                 .or_insert_with(|| version_in(file))
                 .clone()
         });
-        NcclLibrary { path: path.clone(), version }
+        Some(NcclLibrary { path: path.clone(), version, vendor })
     };
-    let shared = paths.iter().find(|path| is_nccl(path)).map(&mut library);
-    // Some builds of PyTorch link NCCL statically.
-    let within_torch = || paths.iter().find(|path| is_named(path, "libtorch_cuda.so")).map(library);
-    Some(Libraries {
-        nccl: shared.or_else(|| within_torch().filter(|library| library.version.is_some())),
+    let shared = FILES.iter().find_map(|(vendor, shared, _)| library(*vendor, shared));
+    let nccl = shared.or_else(|| {
+        let within_torch = FILES.iter().find_map(|(vendor, _, torch)| library(*vendor, torch));
+        within_torch.filter(|library| library.version.is_some())
+    });
+    let rccl_conf = match &nccl {
+        Some(NcclLibrary { vendor: Vendor::Amd, .. }) => {
+            let environ = process.text("environ").unwrap_or_default();
+            Some(settings::from_environ(&environ, Some(&root), Vendor::Amd).nccl_conf)
+        }
+        _ => None,
+    };
+    let libraries = Libraries {
+        nccl,
         torch: paths.iter().any(|path| is_torch(path)),
         verbs: paths.iter().any(|path| is_named(path, "libibverbs.so")),
         verbs_device: root.list("/dev/infiniband").iter().any(|name| name.starts_with("uverbs")),
-    })
+    };
+    Some(Inspection { libraries, rccl_conf })
 }
 
 /// The number in the banner that every release keeps among its constants.
 fn version_in(file: File) -> Option<String> {
-    Elf::parse(&file)?.find_constant(BANNER.len() + LONGEST_VERSION, |bytes| {
+    Elf::parse(&file)?.find_constant(BANNER.len() + SEPARATOR.len() + LONGEST_VERSION, |bytes| {
         let number = |at: usize| {
-            let text = bytes.get(at + BANNER.len()..)?.get(..LONGEST_VERSION)?;
+            let text = bytes.get(at + BANNER.len()..)?;
+            let text = text.strip_prefix(SEPARATOR).unwrap_or(text).get(..LONGEST_VERSION)?;
             let number = text.split(|byte| !byte.is_ascii_digit() && *byte != b'.').next()?;
             Some(String::from_utf8_lossy(number).into_owned())
                 .filter(|number| number.split('.').count() == 3)

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ranksnoop_ebpf::{
-    CallRecord, CollectiveRecord, DataRecord, ExitRecord, Head, Kind, LimitRecord, SocketRecord,
-    TaskRecord,
+    CallRecord, CollectiveRecord, DataRecord, ExitRecord, Head, Kind, LimitRecord, LookupRecord,
+    SocketRecord, TaskRecord,
 };
 use zerocopy::FromBytes;
 
@@ -16,8 +16,9 @@ pub enum Record<'a> {
     Signal(Signal),
     NoDescriptor(LimitRecord),
     Data(Direction, DataRecord, &'a [u8]),
-    Dns(DataRecord, &'a [u8]),
-    Call(CallRecord, &'a [u8]),
+    Lookup(Direction, LookupRecord, &'a [u8]),
+    /// With the payload, and then a Unix socket's names.
+    Call(Box<CallRecord>, &'a [u8]),
     Collective(CollectiveRecord),
     Socket(Kind, SocketRecord),
 }
@@ -37,22 +38,26 @@ pub fn record(bytes: &[u8]) -> Option<(Head, Record<'_>)> {
         Kind::Exit => Record::Exit(fixed::<ExitRecord>(bytes)?.status as i32),
         Kind::Signal => Record::Signal(Signal(fixed::<ExitRecord>(bytes)?.status as u8)),
         Kind::NoDescriptor => Record::NoDescriptor(fixed(bytes)?),
-        kind @ (Kind::Sent | Kind::Received | Kind::Query | Kind::Answer) => {
+        kind @ (Kind::Sent | Kind::Received) => {
             let (record, data) = with_bytes(bytes, |record: &DataRecord| record.length)?;
-            match kind {
-                Kind::Sent => Record::Data(Direction::Sent, record, data),
-                Kind::Received => Record::Data(Direction::Received, record, data),
-                _ => Record::Dns(record, data),
-            }
+            Record::Data(direction(kind == Kind::Sent), record, data)
+        }
+        kind @ (Kind::Query | Kind::Answer) => {
+            let (record, data) = with_bytes(bytes, |record: &LookupRecord| record.length)?;
+            Record::Lookup(direction(kind == Kind::Query), record, data)
         }
         Kind::Call => {
-            let (record, data) = with_bytes(bytes, |record: &CallRecord| record.captured)?;
-            Record::Call(record, data)
+            let (record, tail) = CallRecord::read_from_prefix(bytes).ok()?;
+            Record::Call(record.into(), tail)
         }
         Kind::Collective => Record::Collective(fixed(bytes)?),
         kind => Record::Socket(kind, fixed(bytes)?),
     };
     Some((head, record))
+}
+
+pub fn direction(sends: bool) -> Direction {
+    if sends { Direction::Sent } else { Direction::Received }
 }
 
 /// From the fields of a record.

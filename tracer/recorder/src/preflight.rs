@@ -10,6 +10,11 @@ pub fn kernel_release() -> String {
     names.map_or_else(|_| "unknown".into(), |names| names.release().to_string_lossy().into())
 }
 
+/// Its 4.18 has been given most of the eBPF of later kernels.
+pub fn is_rhel_8() -> bool {
+    kernel_release().contains(".el8")
+}
+
 /// The remedy for a failure to trace, if the kernel is too old.
 ///
 /// It only explains a failure and never causes one: vendors backport what is needed.
@@ -18,9 +23,10 @@ pub fn old_kernel() -> Option<String> {
     let mut numbers = release.split(['.', '-']).map(str::parse::<u32>);
     let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
     let (major, minor) = OLDEST_KERNEL;
+    let or_update = if is_rhel_8() { ", or on RHEL 8's latest kernel" } else { "" };
     (version < OLDEST_KERNEL).then(|| {
         format!(
-            "Linux {release} is too old to trace. Record on Linux {major}.{minor} or later; \
+            "Linux {release} is too old to trace. Record on Linux {major}.{minor} or later{or_update}; \
              `ranksnoop report` works anywhere"
         )
     })

@@ -6,10 +6,11 @@ use nix::time::ClockId;
 use ranksnoop_ebpf::{HIDDEN_PID, TaskRecord};
 
 use super::job_files::Root;
+use super::libraries::Inspection;
 use super::proc::Handle;
 use super::{command_line, now, read_clock, settings};
 use ranksnoop_capture::{
-    Body, Event, HostTime, LaunchId, Libraries, Netns, Pid, ProcessFacts, ProcessId, Status,
+    Body, Event, HostTime, LaunchId, Netns, Pid, ProcessFacts, ProcessId, Status, Vendor,
 };
 
 #[derive(Default)]
@@ -53,12 +54,16 @@ impl Processes {
         Event { t, body: Body::Process(facts.into()) }
     }
 
-    pub fn add_libraries(&mut self, process: ProcessId, libraries: Libraries) -> Option<Event> {
+    pub fn add_libraries(&mut self, process: ProcessId, found: Inspection) -> Option<Event> {
+        let Inspection { libraries, rccl_conf } = found;
         let facts = self
             .of_job
             .get_mut(&process)
             .filter(|facts| facts.libraries.as_ref() != Some(&libraries))?;
         facts.libraries = Some(libraries);
+        if let Some(settings) = rccl_conf {
+            facts.nccl_conf = settings;
+        }
         Some(Event { t: now(), body: Body::Process(facts.clone().into()) })
     }
 
@@ -171,7 +176,9 @@ fn complete(facts: &mut ProcessFacts, process: &Handle) {
     let Some(cmdline) = read("cmdline").filter(|cmdline| !cmdline.is_empty()) else { return };
     facts.script = command_line::script(&cmdline);
     if let Some(environ) = environ {
-        let settings = settings::from_environ(&environ, Root::of(process).ok().as_ref());
+        // Until it is seen to have loaded RCCL.
+        let settings =
+            settings::from_environ(&environ, Root::of(process).ok().as_ref(), Vendor::Nvidia);
         facts.environment = Some(settings.environment);
         facts.nccl_conf = settings.nccl_conf;
         facts.flags = command_line::torchrun_flags(&cmdline, &environ);

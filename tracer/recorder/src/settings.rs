@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::job_files::Root;
-use ranksnoop_capture::FileSetting;
+use ranksnoop_capture::{FileSetting, Vendor};
 
 const ALLOWED: &[&str] = &[
     "GLOO_SOCKET_IFNAME",
@@ -29,6 +29,11 @@ const ALLOWED: &[&str] = &[
     "PMI_RANK",
     "PMI_SIZE",
     "RANK",
+    "RCCL_ENABLE_INTRANET",
+    "RCCL_FORCE_ENABLE_GDRDMA",
+    "RCCL_MSCCLPP_ENABLE",
+    "RCCL_MSCCL_ENABLE",
+    "RCCL_P2P_NET_DISABLE",
     "SLURM_JOB_ID",
     "SLURM_NTASKS",
     "SLURM_PROCID",
@@ -62,21 +67,23 @@ pub struct Settings {
 }
 
 /// From the contents of /proc/PID/environ, and the files that NCCL would read with it.
-pub fn from_environ(environ: &str, root: Option<&Root>) -> Settings {
+pub fn from_environ(environ: &str, root: Option<&Root>, vendor: Vendor) -> Settings {
+    let conf = format!("{}.conf", vendor.library().to_lowercase());
     let environment: BTreeMap<_, _> = environ.split('\0').filter_map(allowed).collect();
     let variable = |name| super::proc::variable(environ, name);
     // Older releases find the home folder in the user database, and newer ones in $HOME.
     let homes = variable("HOME").map(str::to_owned).into_iter().chain(root.and_then(Root::home));
     let users_files: Vec<_> = match variable("NCCL_CONF_FILE") {
         Some(file) => vec![file.into()],
-        None => homes.map(|home| format!("{}/.nccl.conf", home.trim_end_matches('/'))).collect(),
+        None => homes.map(|home| format!("{}/.{conf}", home.trim_end_matches('/'))).collect(),
     };
     let mut nccl_conf = BTreeMap::new();
-    for file in users_files.into_iter().chain(["/etc/nccl.conf".into()]) {
+    for file in users_files.into_iter().chain([format!("/etc/{conf}")]) {
         let text = root.and_then(|root| root.read(&file)).unwrap_or_default();
         // NCCL takes a carriage return for part of the value.
         for (name, value) in text.split('\n').filter_map(allowed) {
-            if name.starts_with("NCCL_") && !environment.contains_key(&name) {
+            let is_its_own = name.starts_with("NCCL_") || name.starts_with(vendor.library());
+            if is_its_own && !environment.contains_key(&name) {
                 nccl_conf.entry(name).or_insert_with(|| FileSetting { value, file: file.clone() });
             }
         }
@@ -90,7 +97,8 @@ mod tests {
 
     #[test]
     fn only_listed_variables_pass() {
-        let settings = from_environ("RANK=3\0NCCL_TOKEN=secret\0HF_TOKEN=secret\0", None);
+        let settings =
+            from_environ("RANK=3\0NCCL_TOKEN=secret\0HF_TOKEN=secret\0", None, Vendor::Nvidia);
         assert_eq!(settings.environment, [("RANK".into(), "3".into())].into());
     }
 

@@ -20,7 +20,7 @@ pub const SOCKET_CALLS: &[(libc::c_long, &str, Call)] = &[
     (libc::SYS_accept, "accept", Call::Accept),
     (libc::SYS_accept4, "accept4", Call::Accept),
     (libc::SYS_write, "write", Call::Write),
-    (libc::SYS_sendto, "sendto", Call::Write),
+    (libc::SYS_sendto, "sendto", Call::SendTo),
     (libc::SYS_writev, "writev", Call::WriteVector),
     (libc::SYS_pwritev2, "pwritev2", Call::WriteVector),
     (libc::SYS_sendmsg, "sendmsg", Call::SendMessage),

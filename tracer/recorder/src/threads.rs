@@ -1,16 +1,26 @@
 //! What each thread of a process is blocked on, from /proc.
 
+use ranksnoop_ebpf::Call;
+
 use super::proc::Handle;
-use super::syscalls;
-use ranksnoop_capture::{SocketId, Threads};
+use super::{parse, syscalls};
+use ranksnoop_capture::{Direction, SocketId, Threads};
 
 pub struct Thread {
     pub id: u32,
     pub name: String,
     /// As in [`Threads::doing`].
     pub doing: String,
-    /// The descriptor and inode of the socket that its call is on.
-    pub socket: Option<(i32, u64)>,
+    pub socket: Option<Socket>,
+}
+
+/// The socket that a thread's call is on.
+#[derive(Clone, Copy)]
+pub struct Socket {
+    pub descriptor: i32,
+    pub inode: u64,
+    /// Of a call that moves data.
+    pub direction: Option<Direction>,
 }
 
 pub fn of(process: &Handle) -> Vec<Thread> {
@@ -23,13 +33,9 @@ fn thread(process: &Handle, stat: procfs::process::Stat) -> Thread {
     let call = read("syscall");
     let mut words = call.split_whitespace();
     let number = words.next().and_then(|number| number.parse().ok());
-    let on_socket = number.and_then(syscalls::socket_call).map(|(name, _)| name);
-    let socket = || {
-        let descriptor = i32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
-        let target = process.link(&format!("fd/{descriptor}"))?;
-        Some((descriptor, target.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?))
-    };
-    let socket = on_socket.and_then(|_| { socket }());
+    let known = number.and_then(syscalls::socket_call);
+    let socket = known.and_then(|(_, call)| socket_in(process, call, &Vec::from_iter(words)));
+    let on_socket = known.map(|(name, _)| name);
     let doing = match (stat.state, on_socket.or(number.and_then(syscalls::wait))) {
         ('T' | 't', _) => "stopped".into(),
         ('R', _) => "running".into(),
@@ -41,11 +47,30 @@ fn thread(process: &Handle, stat: procfs::process::Stat) -> Thread {
     Thread { id: stat.pid as u32, name: stat.comm, doing, socket }
 }
 
+fn socket_in(process: &Handle, call: Call, arguments: &[&str]) -> Option<Socket> {
+    let at = |position: usize, sends: bool| {
+        let descriptor =
+            i32::from_str_radix(arguments.get(position)?.strip_prefix("0x")?, 16).ok()?;
+        let target = process.link(&format!("fd/{descriptor}"))?;
+        let inode = target.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?;
+        Some(Socket {
+            descriptor,
+            inode,
+            direction: call.moves_data().then(|| parse::direction(sends)),
+        })
+    };
+    at(0, call.sends()).or_else(|| match call {
+        Call::Splice => at(2, true),
+        Call::SendFile => at(1, false),
+        _ => None,
+    })
+}
+
 /// Folds threads that are alike. `known` gives a socket's id by its inode.
 pub fn folded(threads: Vec<Thread>, known: impl Fn(u64) -> Option<SocketId>) -> Vec<Threads> {
     let mut groups: Vec<Threads> = Vec::new();
     for Thread { name, doing, socket, .. } in threads {
-        let socket = socket.and_then(|(_, inode)| known(inode));
+        let socket = socket.and_then(|socket| known(socket.inode));
         match groups
             .iter_mut()
             .find(|group| (&group.name, &group.doing, group.socket) == (&name, &doing, socket))

@@ -19,6 +19,7 @@ const FUNCTIONS: [&str; 13] = [
     "cuMemcpyHtoD_v2",
     "cuMemcpyDtoH_v2",
 ];
+const AMD_DRIVER: &str = "/dev/kfd";
 const NO_GPU: &str =
     "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --backend gloo or bootstrap";
 
@@ -30,6 +31,10 @@ fn failed(doing: &str) -> impl Fn(DriverError) -> anyhow::Error {
 pub fn count() -> Result<u32> {
     // SAFETY: loading runs the initialisers of NVIDIA's driver library.
     let present = unsafe { sys::is_culib_present() };
+    ensure!(
+        present || !std::path::Path::new(AMD_DRIVER).exists(),
+        "this host has AMD's GPUs, which this backend cannot drive. Use --backend gloo or bootstrap"
+    );
     ensure!(present, "there is no NVIDIA driver (libcuda.so.1). {NO_GPU}");
     for name in FUNCTIONS {
         // SAFETY: the library is present, and only the address is taken.

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::messages;
 use crate::terminal::inert;
-use ranksnoop_capture::{Errno, Header, HostTime, Pid, Rank};
+use ranksnoop_capture::{Direction, Errno, Header, HostTime, Pid, Rank};
 use ranksnoop_recorder::calls::{LibraryCall, Line, Outcome};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -57,6 +57,12 @@ struct Row<'a> {
     protocol: Option<&'a str>,
     local: Option<SocketAddr>,
     remote: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    local_path: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remote_path: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    direction: Option<Direction>,
     result: Option<i64>,
     errno: Option<String>,
     count: u64,
@@ -133,6 +139,9 @@ impl Formatter {
             protocol: line.protocol.as_deref(),
             local: line.local,
             remote: line.remote,
+            local_path: line.paths.local.as_deref(),
+            remote_path: line.paths.remote.as_deref(),
+            direction: line.direction,
             result,
             errno: errno.map(|errno| errno.to_string()),
             count,
@@ -155,17 +164,17 @@ impl Formatter {
         if let Some(call) = row.collective {
             return library_call(row.call, call);
         }
-        let arrow =
-            if ["acce", "read", "recv", "prea"].iter().any(|start| row.call.starts_with(start)) {
-                "<-"
-            } else {
-                "->"
-            };
+        let is_inbound =
+            row.direction == Some(Direction::Received) || row.call.starts_with("accept");
+        let arrow = if is_inbound { "<-" } else { "->" };
+        let end = |address: Option<SocketAddr>, path: Option<&str>| {
+            address.map(|address| address.to_string()).or(path.map(|path| inert(path).to_string()))
+        };
         let socket = [
             row.fd.map(|descriptor| descriptor.to_string()),
             row.transport.map(str::to_owned),
-            row.local.map(|local| local.to_string()),
-            row.remote.map(|remote| format!("{arrow} {remote}")),
+            end(row.local, row.local_path),
+            end(row.remote, row.remote_path).map(|remote| format!("{arrow} {remote}")),
         ];
         let errno = row.errno.as_ref().map_or(String::new(), |errno| format!(" {errno}"));
         let outcome = match (line.outcome, row.result) {
@@ -173,7 +182,7 @@ impl Formatter {
             (_, Some(result)) => format!("= {result}{errno}"),
             (_, None) => "<unfinished ...>".into(),
         };
-        let cut = if row.result > Some(line.payload.len() as i64) { "..." } else { "" };
+        let cut = if line.is_cut { "..." } else { "" };
         let parts = [
             Some(format!(
                 "{}({}) {outcome}",

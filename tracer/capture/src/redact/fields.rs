@@ -132,10 +132,10 @@ structs! {
 
 
     Libraries { nccl, torch, verbs, verbs_device }
-    NcclLibrary { path: File, version: Vocabulary }
+    NcclLibrary { path: File, version: Vocabulary, vendor }
     Threads { name: Program, count, doing: Vocabulary, socket }
 
-    Lookup { process, name: Hosts, question, outcome, milliseconds }
+    Lookup { process, name: Hosts, question, outcome, milliseconds, through }
     Traffic {
         netns, from, to, socket, flows, interface: Label, bytes, segments, retransmissions, span_ms,
         sending_ms, receiver_limited_ms, sender_limited_ms, least_rtt_us, rtt_us,
@@ -258,7 +258,7 @@ kept! {
     Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
     Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
     TcpState, i32, Activity, Call, Closing, CommunicatorId, Exchange, Library, ThreadState,
-    CtState, End, Hook, Policy, Tool
+    NameService, Vendor, CtState, End, Hook, Policy, Tool
 }
 
 impl Fields for ProcessFacts {

@@ -3,6 +3,7 @@
 pub mod dns;
 mod foreign;
 mod gloo;
+pub mod name_services;
 pub mod nccl;
 mod store;
 mod stream;

@@ -1,7 +1,7 @@
 //! NCCL: its listeners, its roots and its choice of interface.
 
 use ranksnoop_capture::wire::nccl::BACKLOG;
-use ranksnoop_capture::{Direction, Message, NcclChannel, Rank, Rendezvous};
+use ranksnoop_capture::{Direction, Message, NcclChannel, Rank, Rendezvous, Vendor};
 
 use crate::model::{Model, Moment, Process, ProcessRef, Socket};
 
@@ -12,6 +12,11 @@ impl Socket {
 }
 
 impl Process {
+    /// Whose GPUs it uses, as far as its NCCL tells.
+    pub fn vendor(&self) -> Vendor {
+        self.nccl().map_or(Vendor::Nvidia, |library| library.vendor)
+    }
+
     /// The port on which every NCCL process of a host listens for `ncclras`, by design together.
     pub fn ras_port(&self) -> u16 {
         self.port_in("NCCL_RAS_ADDR").unwrap_or(28028)

@@ -64,10 +64,12 @@ fn versions(model: &Model, processes: &[&Process]) -> Vec<String> {
             );
         }
     }
+    let libraries = processes.iter().find_map(|process| process.nccl());
+    let name = libraries.map(|library| library.vendor).unwrap_or_default().library();
     let found = [
         format!("ranksnoop {}", env!("CARGO_PKG_VERSION")),
         kernels.describe(model.hosts.len(), |release| format!("Linux {release}")),
-        nccl.describe(host_count(processes), |version| format!("NCCL {version}")),
+        nccl.describe(host_count(processes), |version| format!("{name} {version}")),
     ];
     let found: Vec<_> = found.into_iter().filter(|text| !text.is_empty()).collect();
     vec![format!("Versions: {}", found.join("; "))]

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::section::Section;
 use crate::model::{Model, ProcessRef, Socket};
 use crate::rules::words;
-use ranksnoop_capture::{Pid, Rank, TcpState};
+use ranksnoop_capture::{Pid, Rank, TcpState, Vendor};
 
 const MOST_PROCESSES: usize = 3;
 const MOST_SOCKETS: usize = 6;
@@ -29,6 +29,8 @@ pub struct Snapshot {
     pub sockets: Vec<SocketRow>,
     #[serde(skip)]
     connected: bool,
+    #[serde(skip)]
+    vendor: Vendor,
 }
 
 /// Threads of one name that do the same thing.
@@ -97,6 +99,7 @@ fn snapshot(model: &Model, key: ProcessRef) -> Option<Snapshot> {
         threads: threads.collect(),
         sockets,
         connected: process.is_connected(),
+        vendor: process.vendor(),
     })
 }
 
@@ -129,8 +132,10 @@ pub fn section(snapshots: &[Snapshot]) -> Option<Section> {
 
 fn lines(one: &Snapshot) -> Vec<String> {
     let rank = one.rank.map_or(String::new(), |rank| format!("rank {rank}, "));
-    let nccl =
-        one.nccl_version.as_ref().map_or(String::new(), |version| format!(", NCCL {version}"));
+    let nccl = one
+        .nccl_version
+        .as_ref()
+        .map_or(String::new(), |version| format!(", {} {version}", one.vendor.library()));
     let mut lines = vec![format!("{rank}{} (pid {}) on {}{nccl}", one.program, one.pid, one.host)];
     let settings: Vec<_> = one
         .environment

@@ -1,6 +1,6 @@
 //! How findings name collectives, communicators and the places where ranks stand.
 
-use ranksnoop_capture::{Collective, Element, Frame, Signature, ThreadState};
+use ranksnoop_capture::{Collective, Element, Frame, Signature, ThreadState, Vendor};
 
 use super::words;
 use crate::model::{Call, Model, ProcessRef};
@@ -75,10 +75,11 @@ pub fn frame(frame: &Frame) -> String {
     format!("{} ({})", frame.function, line(frame))
 }
 
-pub fn state(state: ThreadState) -> &'static str {
+pub fn state(state: ThreadState, vendor: Vendor) -> &'static str {
     match state {
         ThreadState::Running => "running",
         ThreadState::Spinning => "spinning",
+        ThreadState::InCuda if vendor == Vendor::Amd => "asleep in HIP",
         ThreadState::InCuda => "asleep in CUDA",
         ThreadState::Futex => "asleep on a lock",
         ThreadState::Sleeping => "sleeping",
@@ -92,14 +93,15 @@ pub fn state(state: ThreadState) -> &'static str {
 /// Completes "is": `in read_next_shard (data.py:88), asleep on a lock`.
 pub fn whereabouts(model: &Model, process: ProcessRef) -> Option<String> {
     let reading = model.stack_of(process)?;
+    let vendor = model[process].vendor();
     let own = reading.place().map(|place| format!("in {}", frame(place)));
     let top = reading.stack.frames.first().filter(|top| Some(*top) != reading.place());
     let inside = top.map(|top| format!("inside {}", frame(top)));
     let mut text = Vec::from_iter(own.into_iter().chain(inside));
-    text.push(state(reading.stack.state).into());
+    text.push(state(reading.stack.state, vendor).into());
     let children = reading.stack.children.iter().map(|child| {
         let place = child.frame.as_ref().map_or(String::new(), |own| format!(" in {}", frame(own)));
-        format!("{}{place}", state(child.state))
+        format!("{}{place}", state(child.state, vendor))
     });
     let children = std::collections::BTreeSet::from_iter(children);
     let workers =

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 
 use ranksnoop_ebpf::{Call, CallRecord, Entered};
+use zerocopy::FromBytes;
 
-use super::{Line, Outcome};
-use crate::threads::Thread;
+use super::addresses::{self, Address};
+use super::{Line, Outcome, Paths};
+use crate::threads::{Socket, Thread};
 use crate::{now, parse, syscalls};
 use ranksnoop_capture::Protocol;
-use ranksnoop_capture::wire::{self, Chunk, Conversation, Side, dns};
+use ranksnoop_capture::wire::{Chunk, Conversation, Side, dns};
 use ranksnoop_capture::{Errno, HostTime, Pid, Question, Resolution};
 
 /// Sockets that end with their process are never seen to close.
@@ -40,16 +42,18 @@ struct Connection {
 pub struct Details {
     /// By inode.
     connections: HashMap<u64, Connection>,
+    /// Of Unix sockets, by inode, for the calls whose records lack them.
+    paths: HashMap<u64, Paths>,
     shown_bytes: usize,
 }
 
 impl Details {
     pub fn new(shown_bytes: usize) -> Self {
-        Self { connections: HashMap::new(), shown_bytes }
+        Self { connections: HashMap::new(), paths: HashMap::new(), shown_bytes }
     }
 
     pub fn unfinished(&self, entered: &Entered) -> Option<Line> {
-        let ends = &entered.ends;
+        let (ends, (name, call)) = (&entered.ends, syscalls::socket_call(entered.number)?);
         let transport = match (i32::from(ends.family), i32::from(ends.protocol)) {
             (libc::AF_INET | libc::AF_INET6, libc::IPPROTO_TCP) => "tcp",
             (libc::AF_INET | libc::AF_INET6, libc::IPPROTO_UDP) => "udp",
@@ -63,7 +67,7 @@ impl Details {
         };
         Some(Line {
             t: HostTime(entered.time),
-            descriptor: Some(entered.descriptor).filter(|descriptor| *descriptor >= 0),
+            descriptor: (call != Call::Create).then_some(entered.descriptor),
             transport: (ends.inode != 0).then(|| transport.into()),
             protocol: self
                 .connections
@@ -71,12 +75,21 @@ impl Details {
                 .and_then(|connection| connection.protocol.clone()),
             local: address(ends.local, ends.local_port),
             remote: address(ends.remote, ends.remote_port),
-            ..bare(Pid(entered.pid), entered.thread, syscalls::socket_call(entered.number)?.0)
+            paths: self.paths.get(&ends.inode).cloned().unwrap_or_default(),
+            direction: call.moves_data().then(|| parse::direction(entered.sends != 0)),
+            ..bare(Pid(entered.pid), entered.thread, name)
         })
     }
 
-    pub fn returned(&mut self, record: &CallRecord, data: &[u8]) -> Option<Line> {
-        let (entered, pointed_at) = (&record.entered, wire::sockaddr(&record.pointed_at));
+    pub fn returned(&mut self, record: &CallRecord, tail: &[u8]) -> Option<Line> {
+        let (entered, (data, names)) =
+            (&record.entered, tail.split_at_checked(record.captured as usize)?);
+        if let Some(paths) = addresses::paths(record, names) {
+            if self.paths.len() >= MOST_CONNECTIONS {
+                self.paths.clear();
+            }
+            self.paths.insert(entered.ends.inode, paths);
+        }
         let ((name, call), mut line) =
             (syscalls::socket_call(entered.number)?, self.unfinished(entered)?);
         match entered.time {
@@ -86,9 +99,18 @@ impl Details {
         line.outcome = u64::try_from(record.result)
             .map_or(Outcome::Failed(Errno(-record.result as i32)), Outcome::Returned);
         line.payload = data[..data.len().min(self.shown_bytes)].into();
+        line.is_cut = record.is_cut != 0 || data.len() > self.shown_bytes;
+        match (call, Address::in_call(record)) {
+            // The socket has the port that the kernel chose.
+            (Call::Bind, _) if record.result == 0 => {}
+            (Call::Control | Call::Create, _) | (_, None) => {}
+            (Call::Bind, Some(Address::Internet(asked))) => line.local = Some(asked),
+            (Call::Bind, Some(Address::Unix(asked))) => line.paths.local = Some(asked),
+            (_, Some(Address::Internet(other))) => line.remote = Some(other),
+            (_, Some(Address::Unix(other))) => line.paths.remote = Some(other),
+        }
         match name {
-            "bind" => line.local = line.local.filter(|_| record.result == 0).or(pointed_at),
-            "connect" | "sendto" => line.remote = pointed_at.or(line.remote),
+            "socketpair" if record.result == 0 => line.detail = pair(record),
             "listen" => line.detail = Some(format!("backlog {}", record.arguments[0] as i32)),
             "getsockopt" | "setsockopt" => line.detail = Some(option(record)),
             _ => {}
@@ -103,7 +125,7 @@ impl Details {
             }
             (Some("tcp"), Call::Accept) if record.result >= 0 => self.open(entered, Side::Server),
             (Some("tcp"), Call::Close) => drop(self.connections.remove(&entered.ends.inode)),
-            (Some("tcp"), _) if call as u8 > Call::Accept as u8 && record.result > 0 => {
+            (Some("tcp"), _) if call.moves_data() && record.result > 0 => {
                 self.decode(record, call, data, &mut line);
             }
             _ => {}
@@ -134,8 +156,8 @@ impl Details {
         let flags = match call {
             Call::Receive => record.arguments[2],
             Call::ReceiveMessage => record.arguments[1],
-            // These give a count of messages, or may go either way, so the place in the stream is lost.
-            Call::SendMessages | Call::ReceiveMessages | Call::Splice => {
+            // These give a count of messages, so the place in the stream is lost.
+            Call::SendMessages | Call::ReceiveMessages => {
                 return self.connections.remove(&record.entered.ends.inode).map(drop);
             }
             _ => 0,
@@ -144,7 +166,7 @@ impl Details {
             .connections
             .get_mut(&record.entered.ends.inode)
             .filter(|_| flags & libc::MSG_PEEK as u64 == 0)?;
-        let (sending, length) = (call as u8 <= Call::SendFile as u8, record.result as u64);
+        let (sending, length) = (record.entered.sends != 0, record.result as u64);
         let offset = &mut connection.offsets[usize::from(sending)];
         line.messages = connection
             .conversation
@@ -170,26 +192,34 @@ pub fn bare(pid: Pid, thread: u32, call: &str) -> Line {
         protocol: None,
         local: None,
         remote: None,
+        paths: Paths::default(),
+        direction: None,
         outcome: Outcome::Unfinished,
         nanoseconds: None,
         messages: Vec::new(),
         detail: None,
         payload: Vec::new(),
+        is_cut: false,
         library: None,
     }
 }
 
 /// The socket call that a thread was already in when the trace began.
 pub fn blocked(pid: Pid, thread: &Thread) -> Option<Line> {
-    let (descriptor, inode) = thread.socket?;
-    let entry = crate::snapshot::from_proc(pid)?.into_iter().find(|entry| entry.inode == inode);
-    Some(Line {
+    let Socket { descriptor, inode, direction } = thread.socket?;
+    let mut line = Line {
         descriptor: Some(descriptor),
-        transport: Some(if entry.is_some() { "tcp" } else { "other" }.into()),
-        local: entry.as_ref().map(|entry| entry.local),
-        remote: entry.and_then(|entry| entry.remote),
+        transport: Some("other".into()),
+        direction,
         ..bare(pid, thread.id, &thread.doing)
-    })
+    };
+    addresses::look_up(inode, &mut line);
+    Some(line)
+}
+
+fn pair(record: &CallRecord) -> Option<String> {
+    let ([first, second], _) = <[i32; 2]>::read_from_prefix(&record.pointed_at).ok()?;
+    Some(format!("descriptors {first} and {second}"))
 }
 
 fn option(record: &CallRecord) -> String {
@@ -212,7 +242,7 @@ fn question(packet: dns::Packet) -> String {
         Question::Ipv4 => "A",
         Question::Ipv6 => "AAAA",
         Question::Reverse => "PTR",
-        Question::Other => "query",
+        Question::Address | Question::Other => "query",
     };
     let outcome =
         packet.resolution.map_or(String::new(), |resolution: Resolution| format!(": {resolution}"));

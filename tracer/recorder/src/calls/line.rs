@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use ranksnoop_capture::{Element, Errno, HostTime, Message, Pid, Rank};
+use ranksnoop_capture::{Direction, Element, Errno, HostTime, Message, Pid, Rank};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Line {
@@ -20,6 +20,9 @@ pub struct Line {
     pub protocol: Option<String>,
     pub local: Option<SocketAddr>,
     pub remote: Option<SocketAddr>,
+    pub paths: Paths,
+    /// Of a call that moves data.
+    pub direction: Option<Direction>,
     pub outcome: Outcome,
     /// `None` if it began before the trace.
     pub nanoseconds: Option<u64>,
@@ -28,8 +31,17 @@ pub struct Line {
     pub detail: Option<String>,
     /// Empty unless the user asked for bytes.
     pub payload: Vec<u8>,
+    /// The call moved more than `payload`.
+    pub is_cut: bool,
     /// Such a call is seen only as it begins, so it is always [`Outcome::Unfinished`].
     pub library: Option<LibraryCall>,
+}
+
+/// The names of a Unix socket's ends. An abstract one begins with `@`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Paths {
+    pub local: Option<String>,
+    pub remote: Option<String>,
 }
 
 /// A call of NCCL, Gloo or CUDA. It is part of the JSON contract.

@@ -1,5 +1,6 @@
 //! For `trace`: the kernel's record of each call, to a [`Line`].
 
+mod addresses;
 mod details;
 mod library;
 mod line;
@@ -12,7 +13,7 @@ use ranksnoop_ebpf::{Call, CallRecord, Entered, Spin, SpinKey};
 
 use self::details::Details;
 use self::library::LibraryCalls;
-pub use self::line::{LibraryCall, Line, Outcome};
+pub use self::line::{LibraryCall, Line, Outcome, Paths};
 use super::client::Client;
 use super::kernel::Kernel;
 use super::ledger::{Ledgers, Moment};

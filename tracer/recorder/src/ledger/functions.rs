@@ -21,7 +21,8 @@ const KINDS: [Collective; 11] = [
 ];
 
 /// Every symbol that [`named`] knows starts with one of these.
-pub const PREFIXES: [&str; 4] = ["nccl", "cuGraphLaunch", "_ZN4c10d", "aoti_torch_get_"];
+pub const PREFIXES: [&str; 5] =
+    ["nccl", "cuGraphLaunch", "hipGraphLaunch", "_ZN4c10d", "aoti_torch_get_"];
 
 /// The functions that are probed together, or not at all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,7 +65,7 @@ impl Function {
 
 pub fn named(symbol: &str) -> Option<Function> {
     match symbol {
-        "cuGraphLaunch" | "cuGraphLaunch_ptsz" => {
+        "cuGraphLaunch" | "cuGraphLaunch_ptsz" | "hipGraphLaunch" | "hipGraphLaunch_spt" => {
             Some(Function::new(Family::Driver, Action::GraphLaunch, Collective::Unknown, [NONE; 4]))
         }
         // The part of a function that the compiler has moved out of the way.

@@ -34,7 +34,7 @@ impl Role {
         Some(Self::Named(match name.split_once(".so")?.0 {
             "libnccl" | "librccl" => Family::Library(Library::Nccl),
             "libtorch_cpu" => Family::Library(Library::Gloo),
-            "libcuda" => Family::Driver,
+            "libcuda" | "libamdhip64" => Family::Driver,
             _ => return None,
         }))
     }

@@ -7,6 +7,7 @@ use ranksnoop_ebpf::LimitRecord;
 use super::{Recorder, Survey};
 use crate::ledger::Moment;
 use crate::libraries::Occasion;
+use crate::lookups;
 use crate::parse::{self, Record};
 use crate::proc::Handle;
 use ranksnoop_capture::wire::nccl;
@@ -66,9 +67,10 @@ impl Recorder {
                     self.kernel.as_mut()?.unfollow(record.sock);
                 }
             }
-            Record::Dns(record, data) => {
+            Record::Lookup(direction, record, bytes) => {
                 let process = self.processes.id(head.pid, events);
-                self.lookups.record(&record, data, process, &self.names, events);
+                let call = lookups::Call { process, direction, record, bytes };
+                self.lookups.record(&call, &self.names, events);
             }
             Record::Socket(kind, record) => {
                 let process = (head.pid != 0).then(|| self.processes.id(head.pid, events));
@@ -95,6 +97,7 @@ impl Recorder {
             Body::Exit { process, .. } => {
                 self.note_libraries(false);
                 self.inspector.forget(*process);
+                self.lookups.forget(*process);
                 self.processes.forget(*process);
             }
             Body::Socket { socket, change } => match change {

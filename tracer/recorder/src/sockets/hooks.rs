@@ -47,9 +47,9 @@ impl Sockets {
         let errno = (record.errno != 0).then_some(Errno(record.errno));
         let asked = wire::sockaddr(&record.asked);
         let options = Options {
-            reuse_address: record.options & 0x0f != 0,
-            reuse_port: record.options & 0x10 != 0,
-            ipv6_only: record.options & 0x20 != 0,
+            reuse_address: record.reuse_address != 0,
+            reuse_port: record.reuse_port != 0,
+            ipv6_only: record.ipv6_only != 0,
         };
         let failed = |process, call| errno.map(|errno| Change::Failed { process, call, errno });
         let change = match (kind, process) {

@@ -1,6 +1,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::resolver_advice;
 use crate::durations::{LONG_LOOKUP, NOTICEABLE, SLOW_LOOKUP};
 use crate::model::{DnsWait, JobRef, Model, Place, ProcessRef};
 use crate::rules::{Finding, Severity, by_job, words};
@@ -14,11 +15,12 @@ rule! {
     ///
     /// **You may see** a start that takes a multiple of 5 s longer than it should.
     ///
-    /// **How it is found.** Each query is timed until its answer, or until the process gives up on
-    /// it. It is reported from 2 s in all, and is an error only if the job was stopped or died while
-    /// it waited.
+    /// **How it is found.** Each query to a name server, systemd-resolved, nscd or sssd is timed until its
+    /// answer, or until the process gives up on it. It is reported from 2 s in all, and is an error
+    /// only if the job was stopped or died while it waited.
     ///
-    /// **Fix.** List the job's hosts in /etc/hosts, or correct the name servers in /etc/resolv.conf.
+    /// **Fix.** List the job's hosts in /etc/hosts, or correct the name servers in /etc/resolv.conf,
+    /// or those that `resolvectl status` lists.
     /// PyTorch asks about an IPv4 address as `::ffff:ADDRESS`, so its line must be written that way.
     DnsStall
 }
@@ -87,13 +89,11 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
         finding.cite_process(model, wait.from, *process, action);
     }
     finding.blame(model, cases.iter().map(|case| model[case.process].host));
-    let resolvers = words::list(
-        model[own.host].facts.iter().flat_map(|facts| &facts.resolvers).map(|ip| ip.to_string()),
-    );
+    let service = resolver_advice::service(&model[own.host], first.first);
     let trouble =
         if first.first.outcome == Resolution::Unanswered { "does not answer" } else { "is slow" };
-    finding.cause = (!resolvers.is_empty())
-        .then(|| format!("the name server of {} ({resolvers}) {trouble}", model[own.host].name));
+    finding.cause = resolver_advice::culprit(&model[own.host], service)
+        .map(|culprit| format!("{culprit} {trouble}"));
     let line = first.first.name.parse().ok().map(|ip: IpAddr| {
         let name = match model.place_of(ip, own.host) {
             Place::Host(host) if let Some(facts) = &model[host].facts => {
@@ -105,9 +105,10 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
         format!("`{}{ip} {name}`", if ip.is_ipv4() { "::ffff:" } else { "" })
     });
     finding.fix = format!(
-        "on {}, add {} to /etc/hosts, and the job's other hosts too; or correct the name servers in /etc/resolv.conf",
+        "on {}, add {} to /etc/hosts, and the job's other hosts too; or {}",
         words::list(finding.hosts.clone()),
-        line.unwrap_or_else(|| format!("a line for {}", words::shell_word(&first.first.name)))
+        line.unwrap_or_else(|| format!("a line for {}", words::shell_word(&first.first.name))),
+        resolver_advice::repair(service)
     );
     Some(finding)
 }

@@ -10,5 +10,6 @@ pub mod loopback_listeners;
 pub mod loopback_refusals;
 pub mod name_unresolved;
 pub mod no_interface;
+mod resolver_advice;
 pub mod stale_address;
 pub mod unreachable_address;

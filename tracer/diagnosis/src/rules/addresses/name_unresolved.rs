@@ -1,9 +1,10 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use super::resolver_advice;
 use crate::model::{JobRef, Model, Moment, ProcessRef, Socket};
 use crate::rules::words::{self, count, shell_word};
 use crate::rules::{Confidence, Finding, Severity, by_job, patience};
-use ranksnoop_capture::{Message, Question, Rendezvous, Resolution};
+use ranksnoop_capture::{Lookup, Message, Question, Rendezvous, Resolution};
 
 rule! {
     /// A rank cannot turn the master's name into an address, so it never even dials.
@@ -15,9 +16,10 @@ rule! {
     /// **You may see** `The IPv6 network addresses of (NAME, PORT) cannot be retrieved`, `Name or
     /// service not known`, or `Temporary failure in name resolution`.
     ///
-    /// **How it is found.** Every DNS query for the name fails, and the process makes no connection
-    /// from then on. It is `likely` where the name was not among the settings at launch. Look-ups that
-    /// nscd, sssd or systemd-resolved make on the process's behalf are not seen.
+    /// **How it is found.** Every query for the name fails, whether to a name server, systemd-resolved,
+    /// nscd or sssd, and the process makes no connection from then on. It is `likely` where the name
+    /// was not among the settings at launch. A failure that a process reads from nscd's shared cache is
+    /// not seen until that entry expires, which by default takes 20 s.
     ///
     /// **Fix.** Give the master as an address, with `--local-addr` on torchrun's head, or add the name
     /// to DNS or /etc/hosts.
@@ -31,7 +33,7 @@ struct Case<'a> {
     process: ProcessRef,
     name: &'a str,
     first: Moment,
-    queries: usize,
+    queries: Vec<&'a Lookup>,
     outcome: Resolution,
     was_told: bool,
     severity: Severity,
@@ -60,16 +62,17 @@ fn check(model: &Model) -> Vec<Finding> {
 
 fn case(model: &Model, key: ProcessRef) -> Option<Case<'_>> {
     let process = &model[key];
-    let mut by_name: BTreeMap<&str, Vec<(Moment, Resolution)>> = BTreeMap::new();
+    let mut by_name: BTreeMap<&str, Vec<(Moment, &Lookup)>> = BTreeMap::new();
     for (at, lookup) in
         process.lookups.iter().filter(|(_, lookup)| lookup.question != Question::Reverse)
     {
-        by_name.entry(&lookup.name).or_default().push((*at, lookup.outcome));
+        by_name.entry(&lookup.name).or_default().push((*at, lookup));
     }
     by_name.into_iter().filter(|_| !process.succeeded() && !process.is_connected()).find_map(
         |(name, queries)| {
-            let (first, outcome) =
-                (queries.first()?.0, queries.iter().map(|(_, outcome)| *outcome).min()?);
+            let first = queries.first()?.0;
+            let queries = Vec::from_iter(queries.into_iter().map(|(_, lookup)| lookup));
+            let outcome = outcome(&queries)?;
             let given = process
                 .facts
                 .meeting_place()
@@ -94,13 +97,21 @@ fn case(model: &Model, key: ProcessRef) -> Option<Case<'_>> {
                 process: key,
                 name,
                 first,
-                queries: queries.len(),
+                queries,
                 outcome,
                 was_told,
                 severity: patience::severity(model, key, first)?,
             })
         },
     )
+}
+
+/// The best that came of them. A daemon that lacks a name leaves the last word to DNS.
+fn outcome(queries: &[&Lookup]) -> Option<Resolution> {
+    let rank = |lookup: &Lookup| {
+        (lookup.outcome != Resolution::Found, lookup.through.is_some(), lookup.outcome)
+    };
+    queries.iter().min_by_key(|lookup| rank(lookup)).map(|lookup| lookup.outcome)
 }
 
 /// The store connection on which the process, or its agent, got this name for the master.
@@ -124,8 +135,9 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     (finding.confidence, finding.passing) =
         (Confidence::proven_if(case.was_told && !model[host].has_gap_since(case.first)), true);
     let action = format!(
-        "asked DNS for {name} ({}; {}), and has made no connection since",
-        count(case.queries, "time"),
+        "asked {} for {name} ({}; {}), and has made no connection since",
+        resolver_advice::asked(&model[host], case.queries.iter().copied()),
+        count(case.queries.len(), "time"),
         case.outcome
     );
     finding.cite_process(model, case.first, case.process, action);
@@ -165,6 +177,13 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
             "give torchrun each node's own address, such as --local-addr {ip} on the one at {ip}; or add {} to DNS or to /etc/hosts on these hosts",
             shell_word(name)
         );
+    }
+    let services =
+        case.queries.iter().filter_map(|query| resolver_advice::service(&model[host], query));
+    for service in BTreeSet::from_iter(services) {
+        if let Some(caveat) = resolver_advice::caveat(service, name) {
+            finding.fix += &format!("; {caveat}");
+        }
     }
     Some(finding)
 }

@@ -22,6 +22,24 @@ pub const ALL: &[Case] = &[
         look_up(&mut scene, rank, name, "ipv4", "no-such-name", 2);
         scene.stopped()
     }),
+    (Code::NameUnresolved, |fault| {
+        let mut scene = Scene::new(2);
+        let rank = scene.rank(1, 1, 2);
+        scene.set(rank, "MASTER_ADDR", "node0");
+        ask_daemon(&mut scene, rank, "sssd", "node0", "address", "no-such-name", 2);
+        let outcome = if fault == Planted { "no-resolver" } else { "found" };
+        look_up(&mut scene, rank, "node0", "ipv4", outcome, 2);
+        scene.stopped()
+    }),
+    (Code::DnsStall, |fault| {
+        let mut scene = Scene::new(1);
+        let rank = scene.rank(0, 0, 1);
+        let took = if fault == Planted { 5000 } else { 20 };
+        ask_daemon(&mut scene, rank, "resolved", "10.0.0.1", "reverse", "unanswered", took);
+        scene.wait(5);
+        scene.store(&[rank]);
+        scene.succeeded()
+    }),
     (Code::DnsStall, |fault| {
         let mut scene = Scene::new(1);
         let rank = scene.rank(0, 0, 1);
@@ -81,6 +99,22 @@ fn gives_out(fault: Fault, address: &str, errno: Option<i32>) -> Vec<Capture> {
     }
     scene.exit(ranks[0], 1);
     scene.stopped()
+}
+
+fn ask_daemon(
+    scene: &mut Scene,
+    rank: Process,
+    daemon: &str,
+    name: &str,
+    question: &str,
+    outcome: &str,
+    took: u32,
+) {
+    let lookup = json!({
+        "event": "lookup", "process": rank.id, "name": name, "question": question, "outcome": outcome,
+        "milliseconds": took, "through": daemon,
+    });
+    scene.event(rank.host, lookup);
 }
 
 fn look_up(scene: &mut Scene, rank: Process, name: &str, question: &str, outcome: &str, took: u32) {

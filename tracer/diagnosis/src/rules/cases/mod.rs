@@ -9,6 +9,7 @@ mod innocence;
 mod limits;
 mod members;
 mod ports;
+mod rccl;
 mod speed;
 
 use ranksnoop_capture::Capture;

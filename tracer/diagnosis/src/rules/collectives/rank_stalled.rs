@@ -154,8 +154,12 @@ fn acquit(model: &Model, rank: ProcessRef, finding: &mut Finding) {
         "every rank has made each call that it has, so a link or any rank's GPU may have stopped"
             .into(),
     );
+    let errors = match model[rank].vendor() {
+        ranksnoop_capture::Vendor::Amd => "amdgpu's errors",
+        ranksnoop_capture::Vendor::Nvidia => "Xid errors",
+    };
     finding.fix = format!(
-        "look for Xid errors in `sudo dmesg -T` and for ports that are down in `ibstat`, on every host. If that rank is only in a loop of its own, {}",
+        "look for {errors} in `sudo dmesg -T` and for ports that are down in `ibstat`, on every host. If that rank is only in a loop of its own, {}",
         calls::advice(model, rank)
     );
 }

@@ -5,7 +5,7 @@ use crate::rules::{Finding, Severity, by_job, patience, words};
 use ranksnoop_capture::NcclLibrary;
 
 rule! {
-    /// The processes of one job have loaded different releases of NCCL.
+    /// The processes of one job have loaded different releases of NCCL, or of RCCL.
     ///
     /// Releases differ in what they send, and none checks. A package list is no guide: what counts is
     /// the library that the loader found, which `LD_LIBRARY_PATH` or a second copy can change.
@@ -63,27 +63,32 @@ fn finding(model: &Model, job: JobRef, users: &[User]) -> Option<Finding> {
             users.iter().map(|user| model[model[user.process].host].name.clone()).collect();
         words::list(names)
     };
+    let name = users.first()?.library.vendor.library();
     let versions = groups.iter().map(|(version, users)| format!("{version} on {}", hosts(users)));
     let mut finding = Finding::new(
         model,
         job,
         at,
         severity,
-        format!("the job mixes NCCL {}", versions.collect::<Vec<_>>().join(" with ")),
+        format!("the job mixes {name} {}", versions.collect::<Vec<_>>().join(" with ")),
     );
     for (version, users) in groups.iter().take(4) {
         finding.cite_process(
             model,
             users[0].began,
             users[0].process,
-            format!("had loaded NCCL {version} from {}", users[0].library.path),
+            format!(
+                "had loaded {} {version} from {}",
+                users[0].library.vendor.library(),
+                users[0].library.path
+            ),
         );
     }
     finding.sort_evidence();
     finding
         .blame(model, odd.iter().flat_map(|(_, users)| users).map(|user| model[user.process].host));
     finding.fix = format!(
-        "load the same NCCL everywhere: on {}, install {usual} or put its folder first in LD_LIBRARY_PATH",
+        "load the same {name} everywhere: on {}, install {usual} or put its folder first in LD_LIBRARY_PATH",
         words::list(finding.hosts.clone())
     );
     Some(finding)
