@@ -1,5 +1,5 @@
 //! What ranksnoop costs, beside strace and bpftrace. `cargo xtask bench` runs this as root, and
-//! docs/performance.md has the method and the figures.
+//! docs/reference/performance.md has the method and the figures.
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a measurement fails")]
 

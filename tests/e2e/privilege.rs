@@ -1,4 +1,5 @@
-//! What root is lent for, and what never reaches a capture. docs/privilege.md promises both.
+//! What root is lent for, and what never reaches a capture.
+//! docs/reference/privilege.md promises both.
 
 use std::fs;
 use std::process::Command;
@@ -7,9 +8,9 @@ use crate::support::steering::{COLLECTOR, RECORDER, churn};
 use crate::support::user::{add_user, as_ada, granting};
 use crate::support::{Lab, PYTHON, Program, RANKSNOOP, in_tests, squatter, torch};
 
-/// The capabilities in the table of docs/privilege.md, as a mask.
+/// The capabilities in the table of docs/reference/privilege.md, as a mask.
 fn documented() -> u64 {
-    let page = fs::read_to_string(in_tests("../docs/privilege.md")).unwrap();
+    let page = fs::read_to_string(in_tests("../docs/reference/privilege.md")).unwrap();
     let names = page.lines().filter_map(|line| line.strip_prefix("| `CAP_")?.split('`').next());
     names.map(|name| format!("CAP_{name}").parse::<caps::Capability>().unwrap().bitmask()).sum()
 }
@@ -251,7 +252,7 @@ fn the_payload_of_a_privileged_program_is_not_its_callers_to_trace() {
 fn the_documented_rule_serves_a_wheels_copy_and_the_demo() {
     let lab = Lab::new(1);
     add_user(&lab);
-    let page = fs::read_to_string(in_tests("../docs/privilege.md")).unwrap();
+    let page = fs::read_to_string(in_tests("../docs/reference/privilege.md")).unwrap();
     let rule = page.lines().find(|line| line.contains("NOPASSWD")).unwrap();
     let (rule, dir) = (rule.replace("%training", "%gpu"), lab.path("usr"));
     lab.sh(0, &format!(

@@ -1,5 +1,5 @@
 //! The GPU check: real NCCL and PyTorch under ranksnoop, on a machine that can build and fetch
-//! nothing. `cargo xtask gpu` puts it in a bundle, and docs/gpu.md is its manual.
+//! nothing. `cargo xtask gpu` puts it in a bundle, and docs/reference/gpu.md is its manual.
 
 #[path = "../../../tracer/src/lab/background.rs"]
 mod background;

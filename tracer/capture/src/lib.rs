@@ -1,7 +1,7 @@
 //! The events of one recorder, and their file. Nothing here knows about BPF.
 //!
-//! docs/captures.md describes the format. Released captures must stay readable: give every new
-//! field a default, and never change what an existing one means.
+//! docs/reference/captures.md describes the format. Released captures must stay readable: give
+//! every new field a default, and never change what an existing one means.
 
 mod digest;
 mod files;

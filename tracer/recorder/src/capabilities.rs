@@ -3,7 +3,7 @@
 use anyhow::Result;
 use caps::{CapSet, Capability, CapsHashSet};
 
-/// docs/privilege.md says what each is for.
+/// docs/reference/privilege.md says what each is for.
 const KEPT: [Capability; 11] = [
     Capability::CAP_BPF,
     Capability::CAP_DAC_READ_SEARCH,

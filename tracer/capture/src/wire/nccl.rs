@@ -1,4 +1,4 @@
-//! NCCL: the hello, the check-in and the unique id. docs/protocols.md has the layouts.
+//! NCCL: the hello, the check-in and the unique id. docs/reference/protocols.md has the layouts.
 
 use std::net::SocketAddr;
 

@@ -57,13 +57,57 @@ fn the_findings_reference_is_the_rules_own_pages() {
 }
 
 #[test]
-fn the_guide_by_symptom_leads_to_every_fault() {
-    let guide = std::fs::read_to_string(in_repository("docs/symptoms.md")).unwrap();
+fn the_task_pages_lead_to_every_fault() {
+    let pages = ["docs/hangs.md", "docs/start-up.md", "docs/slow.md"];
+    let guide = pages.map(|page| std::fs::read_to_string(in_repository(page)).unwrap()).concat();
     let unlisted: Vec<_> = super::all()
         .map(|rule| rule.code)
         .filter(|code| !guide.contains(&format!("(findings.md#{code})")))
         .collect();
     assert_eq!(unlisted, []);
+}
+
+fn markdown_under(path: PathBuf) -> Vec<PathBuf> {
+    if path.is_dir() {
+        let entries = std::fs::read_dir(path).unwrap();
+        entries.flat_map(|entry| markdown_under(entry.unwrap().path())).collect()
+    } else if path.extension().is_some_and(|extension| extension == "md") {
+        vec![path]
+    } else {
+        Vec::new()
+    }
+}
+
+/// The anchors that GitHub gives to a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = std::fs::read_to_string(page).unwrap();
+    let mut anchors = Vec::new();
+    for heading in text.lines().filter(|line| line.starts_with('#')) {
+        let mut anchor = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        anchor.retain(|letter| letter.is_alphanumeric() || matches!(letter, '-' | '_'));
+        anchors.push(anchor);
+    }
+    anchors
+}
+
+#[test]
+fn every_relative_link_in_the_manual_resolves() {
+    let roots = ["README.md", "CHANGELOG.md", "docs"].map(in_repository);
+    let mut broken = Vec::new();
+    for page in roots.into_iter().flat_map(markdown_under) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0);
+        for link in links.filter(|link| !link.contains("://")) {
+            let (path, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if path.is_empty() { page.clone() } else { page.with_file_name(path) };
+            let resolves = target.exists()
+                && (anchor.is_empty() || anchors(&target).contains(&anchor.to_owned()));
+            if !resolves {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
 }
 
 #[test]
