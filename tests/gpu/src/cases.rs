@@ -1,4 +1,7 @@
 //! What is run, and what must be seen. A new case is one more entry in [`CASES`].
+//!
+//! Add it to tests/e2e/gpu/rehearsal.rs too, with new steps in rank.py and new kinds of sign in
+//! signs.rs. Then run `cargo xtask gpu --rehearse -- --case NAME`.
 
 use std::path::Path;
 

@@ -1,5 +1,9 @@
 //! The GPU check: real NCCL and PyTorch under ranksnoop, on a machine that can build and fetch
-//! nothing. `cargo xtask gpu` puts it in a bundle, and docs/reference/gpu.md is its manual.
+//! nothing. `cargo xtask gpu` puts it in a bundle, and docs/architecture.md has the commands.
+//!
+//! The machine needs an NVIDIA driver, glibc 2.28, `tar`, `gzip` and PyTorch, and with an active
+//! RDMA port `healthy` is expected to fail on `rdma-fallback`. Without eBPF, namespaces, NAT or
+//! PyTorch, the check runs what it can and ends `INCOMPLETE`.
 
 #[path = "../../../tracer/src/lab/background.rs"]
 mod background;

@@ -1,4 +1,7 @@
 //! The settings with which tests/nccl-double stands in for a GPU.
+//!
+//! The sockets of such a rehearsal are real, but it cannot check PyTorch's results or the amount of
+//! NCCL's data.
 
 use std::path::{Path, PathBuf};
 

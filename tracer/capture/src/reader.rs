@@ -1,4 +1,7 @@
 //! Reads one file of captures. They come from strangers' bug reports, so nothing in them is trusted.
+//!
+//! A file may be unpacked, gzipped, joined with `cat`, or saved with CRLF or a byte-order mark. A
+//! newer format, a line over 4 MiB, or a file that unpacks to over 200 times its size is refused.
 
 use std::cell::Cell;
 use std::fmt;

@@ -1,4 +1,7 @@
 //! An earlier audit's JSON, and what has changed since. Every released result must stay readable.
+//!
+//! A check has `changed` when its failure rate moved by over 10 points, or its delay more than
+//! doubled or halved, give or take 5 ms.
 
 use std::io::Read;
 use std::path::Path;

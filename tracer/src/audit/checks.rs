@@ -1,4 +1,8 @@
 //! The checks, as data: what each end does, before and after both have met half-way.
+//!
+//! One failed attempt fails a check. Nearly every transparent proxy fails `closed-port`, because it
+//! accepts before it dials on. `added-delay` passes if the median of 9 first exchanges takes at
+//! most 50 ms beyond two round trips.
 
 /// One thing that an end does with its connection.
 #[derive(Clone, Copy, PartialEq)]

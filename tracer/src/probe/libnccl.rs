@@ -2,6 +2,9 @@
 //!
 //! cudarc's own NCCL binding cannot be used: it never tries `libnccl.so.2`, the only name in the
 //! wheels, takes no path, and panics when a library or symbol is missing.
+//!
+//! Without `--nccl-lib`, it looks in the environment of `--python`, `$VIRTUAL_ENV`,
+//! `$CONDA_PREFIX`, `~/.local`, `/usr/local` and the system's path.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,8 @@
-//! NCCL: the hello, the check-in and the unique id. docs/reference/protocols.md has the layouts.
+//! NCCL: the hello, the check-in and the unique id.
+//!
+//! Each rank sends its check-in to the root, is called back with the next rank's ring address, and
+//! dials that. From 2.23 a root answers once the rank's successor has checked in, so an answer does
+//! not mean that all have come.
 
 use std::net::SocketAddr;
 
