@@ -131,29 +131,31 @@ fn gather(returned: &Returned, draft: &mut Draft) {
         }
         _ => return,
     }
-    gather_parts(draft);
+    for _ in 0..MOST_STEPS {
+        if !step(draft) {
+            break;
+        }
+    }
     draft.record.is_cut = (draft.cursor.bytes_left | draft.cursor.messages_left != 0).into();
 }
 
+/// Returns whether there is more to do. Inlined, it gives a loop whose shape Linux 5.10 refuses.
 #[inline(never)]
-fn gather_parts(draft: &mut Draft) {
-    for _ in 0..MOST_STEPS {
-        let cursor = &mut draft.cursor;
-        if opaque(&cursor.bytes_left) != 0 && opaque(&cursor.parts_left) != 0 {
-            let [base, size] = user(cursor.part);
-            (cursor.part, cursor.parts_left) = (cursor.part + IOVEC_SIZE, cursor.parts_left - 1);
-            if !take(draft, base, size) {
-                return;
-            }
-        } else if opaque(&cursor.messages_left) != 0 {
-            [cursor.part, cursor.parts_left] = user(cursor.message + MSGHDR_IOV);
-            cursor.bytes_left = user::<u32>(cursor.message + MMSGHDR_LENGTH).into();
-            cursor.message += MMSGHDR_SIZE;
-            cursor.messages_left -= 1;
-        } else {
-            return;
-        }
+fn step(draft: &mut Draft) -> bool {
+    let cursor = &mut draft.cursor;
+    if cursor.bytes_left != 0 && cursor.parts_left != 0 {
+        let [base, size] = user(cursor.part);
+        (cursor.part, cursor.parts_left) = (cursor.part + IOVEC_SIZE, cursor.parts_left - 1);
+        return take(draft, base, size);
     }
+    if cursor.messages_left == 0 {
+        return false;
+    }
+    [cursor.part, cursor.parts_left] = user(cursor.message + MSGHDR_IOV);
+    cursor.bytes_left = user::<u32>(cursor.message + MMSGHDR_LENGTH).into();
+    cursor.message += MMSGHDR_SIZE;
+    cursor.messages_left -= 1;
+    true
 }
 
 /// Adds what the call moved of one buffer. Returns whether more can follow it.
