@@ -5,6 +5,7 @@
 
 mod comparison;
 mod footprint;
+mod hosts;
 mod ledger;
 mod loops;
 mod reporting;
@@ -38,6 +39,8 @@ enum Row {
     Report,
     Groups,
     History,
+    Hosts,
+    PlayedHosts,
 }
 
 #[derive(Parser)]
@@ -106,5 +109,7 @@ fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
         Row::Report => reporting::loopback(lab, rounds(7)),
         Row::Groups => reporting::groups(lab, rounds(7)),
         Row::History => reporting::long_history(lab),
+        Row::Hosts => hosts::real(),
+        Row::PlayedHosts => hosts::played(lab),
     }
 }

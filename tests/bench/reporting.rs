@@ -12,13 +12,13 @@ use crate::support::{Lab, Program, RANKSNOOP};
 
 const HOSTS: u32 = 1024;
 
-struct Run {
-    seconds: f64,
-    mebibytes: f64,
-    output: String,
+pub struct Run {
+    pub seconds: f64,
+    pub mebibytes: f64,
+    pub output: String,
 }
 
-fn run(lab: &Lab, arguments: &[&str]) -> Run {
+pub fn run(lab: &Lab, arguments: &[&str]) -> Run {
     let peak = lab.path("peak");
     let program = Program::new(arguments).under(&["/usr/bin/time", "-q", "-f", "%M", "-o", &peak]);
     let started = Instant::now();

@@ -23,6 +23,7 @@ mod ledger;
 mod limits;
 mod loopback;
 mod loss;
+mod many_hosts;
 mod members;
 mod mid_run;
 mod names;

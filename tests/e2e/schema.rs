@@ -17,7 +17,7 @@ for error in jsonschema.Draft202012Validator(schema).iter_errors(document):
     print(error.message)
 ";
 
-fn objections(document: &Value) -> String {
+pub fn objections(document: &Value) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     serde_json::to_writer(&file, document).unwrap();
     let schema = in_tests("../docs/report.schema.json");

@@ -3,12 +3,17 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::support::{Background, Lab, Outcome, Program, RANKSNOOP, Running, in_tests, wait_until};
+use nix::unistd::Pid;
+
+use crate::support::steering::Stopped;
+use crate::support::{
+    Background, Lab, Outcome, Program, RANKSNOOP, Running, in_tests, torch, wait_until,
+};
 
 const NOBODY: u32 = 65534;
 
 struct Cluster {
-    _daemons: Vec<Background>,
+    daemons: Vec<Background>,
     lab: Lab,
 }
 
@@ -60,7 +65,7 @@ impl Cluster {
             ),
         );
         wait_until("munge is up", || lab[0].sh(&format!("munge -n -S {dir}/munge")).is_ok(), log);
-        let _daemons =
+        let daemons =
             vec![munge, daemon(0, "slurmctld -D"), daemon(0, "slurmd -D"), daemon(1, "slurmd -D")];
         let idle = || {
             lab[0]
@@ -68,7 +73,7 @@ impl Cluster {
                 .is_ok_and(|nodes| nodes == "2 idle\n")
         };
         wait_until("both nodes are idle", idle, log);
-        Self { _daemons, lab }
+        Self { daemons, lab }
     }
 
     /// Four PyTorch ranks under `wrapper`, with `submitter` around srun.
@@ -161,4 +166,44 @@ fn the_prolog_and_epilog_record_for_a_user_without_root() {
     fs::remove_file(program).unwrap();
     lab[1].set_hosts_file("192.168.77.1 node0\n192.168.77.2 node1\n").unwrap();
     cluster.srun(&as_nobody, &[]).succeeds();
+}
+
+#[test]
+fn one_command_explains_a_job_from_its_id_and_leaves_it_running() {
+    let cluster = Cluster::start(false);
+    let (lab, configuration) = (&cluster.lab, cluster.lab.path("slurm/slurm.conf"));
+    let attach = |id| {
+        let program = lab.attachment(&["--slurm-job", id, "--all-nodes"]);
+        // As in the shell of another allocation.
+        let program =
+            program.env("SLURM_JOB_ID", 77).env("SLURM_LABELIO", 1).env("SLURM_NTASKS", 9);
+        lab.spawn(0, program.env("SLURM_CONF", &configuration))
+    };
+    assert!(attach("5").ends_with(2).contains("`squeue --me` lists jobs"));
+
+    let script = format!(
+        "RANK=$SLURM_PROCID exec {} {} until-gate 3",
+        torch("python"),
+        in_tests("programs/training_loop.py")
+    );
+    let mut job = cluster.srun(&[], &["sh", "-c", &script]);
+    job.wait_for("at work");
+    lab.open_gate();
+    let report = Outcome::printed_by(&mut attach("1"));
+    report
+        .names_ranks("rank-stalled", &["node1"], "rank 3")
+        .says(&["attached to 4 processes on 2 of 2"]);
+    assert_eq!(report.json["partial"], false);
+
+    let steps = || lab.sh(0, &format!("SLURM_CONF={configuration} squeue --steps -h -o %i"));
+    wait_until("only the job's own step is left", || steps() == "1.0\n", steps);
+
+    // A node whose slurmd hangs holds up neither the report nor the job.
+    let slurmd =
+        lab.sh(0, &format!("pgrep -P $(pgrep -P {}) -x slurmd", cluster.daemons[3].0.id()));
+    let _hung = Stopped::new(Pid::from_raw(slurmd.trim().parse().unwrap()));
+    let report = Outcome::printed_by(&mut attach("1"));
+    assert_eq!(report.column("unreached", "host"), ["node1"]);
+    assert!(!report.column("findings", "hosts").concat().contains("node0"));
+    assert!(steps().starts_with("1.0\n"), "{}", job.output());
 }

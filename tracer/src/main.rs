@@ -2,6 +2,7 @@
 
 mod audit;
 mod cli;
+mod cluster;
 mod failure;
 mod lab;
 mod probe;

@@ -5,13 +5,14 @@ use xshell::{Shell, cmd};
 
 use crate::{install, suites};
 
-const PACKAGES: &[&str] = &["bpftrace", "iproute2", "procps", "python3", "strace", "time"];
+const PACKAGES: &[&str] = &["bpftrace", "iproute2", "procps", "python3", "strace", "sudo", "time"];
 
 pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
     install::debian(sh, PACKAGES)?;
     let (wheel, version) = suites::NCCL[0];
     sh.set_var("RANKSNOOP_TEST_NCCL", install::nccl(sh, wheel, version)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
+    sh.set_var("RANKSNOOP_TEST_SSHD", suites::sshd(sh)?);
     cmd!(sh, "cargo build --locked --release --package nccl-double").run()?;
     let runner = install::root_runner()?;
     Ok(cmd!(sh, "cargo bench --locked --bench cost --config {runner} -- {arguments...}").run()?)

@@ -70,6 +70,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
     sh.set_var("RANKSNOOP_TEST_PYTHONS", env::join_paths(pythons(sh, full)?)?);
+    sh.set_var("RANKSNOOP_TEST_SSHD", sshd(sh)?);
     let rehearse = (full || arguments.iter().any(|argument| argument.contains("rehearsal")))
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
@@ -120,10 +121,24 @@ fn pythons(sh: &Shell, full: bool) -> Result<Vec<PathBuf>> {
 /// ufw and firewalld, only unpacked, since installing them would enable their services.
 fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
     install::debian(sh, &["dbus-daemon", "dbus-system-bus-common", "python3-dbus", "python3-gi"])?;
-    install::once(sh, "firewall-frontends", |dir| {
+    unpacked(
+        sh,
+        "firewall-frontends",
+        &["firewalld", "python3-firewall", "python3-nftables", "ufw"],
+    )
+}
+
+/// The same for OpenSSH's server.
+pub fn sshd(sh: &Shell) -> Result<PathBuf> {
+    install::debian(sh, &["libwrap0", "openssh-client"])?;
+    unpacked(sh, "sshd", &["openssh-server"])
+}
+
+fn unpacked(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    install::once(sh, name, |dir| {
         let debs = sh.create_temp_dir()?;
         let _inside = sh.push_dir(debs.path());
-        cmd!(sh, "apt-get download -qq firewalld python3-firewall python3-nftables ufw").run()?;
+        cmd!(sh, "apt-get download -qq {packages...}").run()?;
         for deb in sh.read_dir(".")? {
             cmd!(sh, "dpkg -x {deb} {dir}").run()?;
         }

@@ -14,6 +14,7 @@ mod outcome;
 mod program;
 mod running;
 mod scores;
+pub mod site;
 pub mod steering;
 mod steps;
 pub mod stored;

@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use regex_lite::Regex;
 
-use super::Capture;
 use super::reader::{HEADER_MARK, read, unpacked};
+use super::{Capture, Unreached};
 
 /// A capture's name, also after a browser has numbered it or somebody has packed it again.
 static CAPTURE_NAME: LazyLock<Regex> = LazyLock::new(|| {
@@ -23,6 +23,7 @@ pub struct Loaded {
     pub captures: Vec<Capture>,
     /// What may hold a capture, and could not be read, or only in part.
     pub unread: Vec<Unread>,
+    pub unreached: Vec<Unreached>,
 }
 
 #[derive(Clone, serde::Serialize, schemars::JsonSchema)]
@@ -69,6 +70,13 @@ pub fn load_counting(
     let mut index_by_id = HashMap::new();
     for (number, file) in (1..).zip(&files) {
         count(number, files.len());
+        if Unreached::is_at(file) {
+            match Unreached::load(file) {
+                Ok(hosts) => loaded.unreached.extend(hosts),
+                Err(error) => loaded.unread.push(Unread::new(file, error)),
+            }
+            continue;
+        }
         let (captures, damage) =
             match File::open(file).map_err(Into::into).and_then(|file| read(file, extent)) {
                 Ok(opened) => opened,
@@ -89,7 +97,8 @@ pub fn load_counting(
             }
         }
     }
-    let reasons: Vec<_> = loaded.unread.iter().map(Unread::to_string).collect();
+    let unreached = loaded.unreached.iter().map(|one| format!("{} gave no capture", one.host));
+    let reasons: Vec<_> = loaded.unread.iter().map(Unread::to_string).chain(unreached).collect();
     ensure!(!loaded.captures.is_empty(), reasons.join("\n"));
     Ok(loaded)
 }
@@ -145,7 +154,9 @@ fn may_be_capture(path: &Path) -> bool {
     let json_lines = name.trim_end_matches(".gz").ends_with(".jsonl");
     // macOS puts such a file of attributes beside each one that it archives.
     !name.starts_with("._")
-        && (is_capture(path) || json_lines && !start_of(path).trim_start().starts_with(['{', '[']))
+        && (is_capture(path)
+            || Unreached::is_at(path)
+            || json_lines && !start_of(path).trim_start().starts_with(['{', '[']))
 }
 
 /// Empty if it cannot be read.

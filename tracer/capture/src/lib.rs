@@ -18,6 +18,7 @@ mod socket;
 mod stack;
 mod thinning;
 mod traffic;
+mod unreached;
 pub mod wire;
 mod writer;
 
@@ -34,6 +35,7 @@ pub use self::protocol::Protocol;
 pub use self::socket::*;
 pub use self::stack::*;
 pub use self::traffic::*;
+pub use self::unreached::Unreached;
 pub use self::writer::Writer;
 
 pub const FORMAT: u32 = 1;

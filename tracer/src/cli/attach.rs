@@ -1,23 +1,31 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use clap::Args;
+use anyhow::{Result, anyhow, bail};
+use clap::{ArgGroup, Args};
 
 use super::output::{Output, output_file};
 use super::{Folder, SizeLimit};
+use crate::cluster::protocol::Mission;
+use crate::cluster::route::{self, Ssh};
+use crate::cluster::{self, pods, slurm};
 use crate::failure::Usage;
 use crate::session::account::Account;
 use crate::session::attachment::Attachment;
-use crate::session::{places, privilege};
+use crate::session::places::Scope;
+use crate::session::privilege;
 use ranksnoop_capture::Pid;
 use ranksnoop_diagnosis::report::Report;
-use ranksnoop_recorder::protocol::{Hooks, Selection};
+use ranksnoop_recorder::protocol::Hooks;
 
 /// Record and diagnose what is already running, starting from a snapshot
 #[derive(Args)]
 #[command(after_help = "Without root or eBPF it still gives a verdict, from snapshots alone.\n\
     Exit status: 0 clean, 1 faults, 2 bad usage, 3 inconclusive.")]
+#[command(group(
+    ArgGroup::new("what").required(true).multiple(true)
+        .args(["pid", "cgroup", "netns", "slurm_job", "all", "hosts", "pods"])
+))]
 pub struct Attach {
     #[command(flatten)]
     target: Target,
@@ -39,10 +47,35 @@ pub struct Attach {
     limit: SizeLimit,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    hosts: Hosts,
 }
 
 #[derive(Args)]
-#[group(required = true, multiple = false)]
+#[command(
+    next_help_heading = "Many hosts (it stops at a verdict or after 20 s, unless --duration is given)"
+)]
+#[command(group(ArgGroup::new("many").args(["hosts", "all_nodes", "pods"]).conflicts_with_all(["user", "log"])))]
+struct Hosts {
+    /// On these hosts, through ssh: node[0-2],gpu7 or @FILE. It takes --all by default
+    #[arg(long, value_name = "LIST")]
+    hosts: Option<String>,
+    /// On the nodes of --slurm-job, through srun, or through --ssh if that is given
+    #[arg(long)]
+    all_nodes: bool,
+    /// The command that reaches a host, with its options [default: ssh]
+    #[arg(long, value_name = "CMD", requires = "many", conflicts_with = "pods", value_parser = Ssh::parse)]
+    ssh: Option<Ssh>,
+    /// In the pods with these labels, through kubectl: job-name=train
+    #[arg(long, value_name = "SELECTOR")]
+    pods: Option<String>,
+    /// The namespace of those pods [default: that of kubectl's context]
+    #[arg(short, long, requires = "pods", conflicts_with_all = ["hosts", "all_nodes"])]
+    namespace: Option<String>,
+}
+
+#[derive(Args)]
+#[group(multiple = false)]
 struct Target {
     /// This process and its descendants
     #[arg(short, long, value_parser = super::pid)]
@@ -69,9 +102,18 @@ impl Attach {
             ))
             .into());
         }
+        let hooks = if self.light { Hooks::Light } else { Hooks::Full };
+        if self.hosts.are_named() {
+            privilege::give_up_sudo()?;
+            let targets = self.hosts.targets(self.target.slurm_job).map_err(Usage)?;
+            let mission = Mission::Attach { scope: self.target.scope(), hooks, verbose };
+            let (dir, max_bytes) = (&self.folder.dir, self.limit.max_size);
+            let report = cluster::attach::record(targets, &mission, self.duration, dir, max_bytes)?;
+            return self.output.write(&report, &[], &());
+        }
         let journal = Attachment {
-            selection: self.target.selection().map_err(Usage)?,
-            hooks: if self.light { Hooks::Light } else { Hooks::Full },
+            selection: self.target.scope().selection().map_err(Usage)?,
+            hooks,
             duration: self.duration,
             dir: &self.folder.dir,
             user: self.user,
@@ -88,13 +130,31 @@ impl Attach {
 }
 
 impl Target {
-    fn selection(self) -> Result<Selection> {
-        Ok(match self {
-            Self { pid: Some(pid), .. } => Selection::Pid(pid),
-            Self { cgroup: Some(path), .. } => Selection::Cgroup(places::cgroup(&path)?),
-            Self { netns: Some(path), .. } => Selection::Netns(places::netns(&path)?),
-            Self { slurm_job: Some(id), .. } => Selection::SlurmJob(id.to_string()),
-            _ => Selection::All,
-        })
+    fn scope(self) -> Scope {
+        match self {
+            Self { pid: Some(pid), .. } => Scope::Pid(pid),
+            Self { cgroup: Some(path), .. } => Scope::Cgroup(path),
+            Self { netns: Some(path), .. } => Scope::Netns(path),
+            Self { slurm_job: Some(id), .. } => Scope::SlurmJob(id),
+            _ => Scope::All,
+        }
+    }
+}
+
+impl Hosts {
+    fn are_named(&self) -> bool {
+        self.hosts.is_some() || self.all_nodes || self.pods.is_some()
+    }
+
+    fn targets(self, slurm_job: Option<u64>) -> Result<Vec<route::Target>> {
+        match (self, slurm_job) {
+            (Self { hosts: Some(list), ssh, .. }, _) => ssh.unwrap_or_default().to_list(&list),
+            (Self { pods: Some(selector), namespace, .. }, _) => {
+                pods::matching(&selector, namespace.as_deref())
+            }
+            (Self { ssh: Some(ssh), .. }, Some(job)) => ssh.to_each(slurm::nodes(job)?),
+            (_, Some(job)) => Ok(slurm::steps(job, slurm::nodes(job)?)),
+            (_, None) => bail!("--all-nodes needs --slurm-job ID"),
+        }
     }
 }

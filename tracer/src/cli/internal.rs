@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 
+use crate::cluster::{agent, protocol};
 use crate::lab::actors::Actor;
 use crate::probe::{nccl, worker};
 use crate::session::{collector, privilege, signals};
@@ -25,6 +26,10 @@ pub enum Internal {
         max_bytes: u64,
     },
     Witness,
+    /// Standard input and output are a controller on another host
+    Agent,
+    /// Print the number that an agent must share with its controller
+    AgentProtocol,
     /// Standard input says whose
     ReadStacks,
     /// Write man pages and shell completions under a `share` folder, for packages
@@ -80,6 +85,8 @@ impl Internal {
                     verbose,
                 )?;
             }
+            Self::Agent => agent::serve()?,
+            Self::AgentProtocol => println!("{}", protocol::VERSION),
             Self::Witness => signals::witness()?,
             Self::ReadStacks => stacks::reader::serve()?,
             Self::Manuals { share } => super::manuals::write(&share)?,

@@ -7,10 +7,11 @@ use serde::Serialize;
 
 use super::Folder;
 use super::output::Output;
+use crate::cluster::{self, route::Ssh};
 use crate::failure::Usage;
 use crate::probe::sweep::Sweep;
 use crate::probe::{self, Backend, Request, Results};
-use crate::session::Observer;
+use crate::session::{Observer, privilege};
 use crate::team::RankOptions;
 
 /// Run collectives under the tracer, and print their results with the diagnosis
@@ -32,6 +33,12 @@ pub struct Probe {
     /// The deadline of each phase
     #[arg(long, value_name = "SECS", default_value = "60", value_parser = crate::units::seconds)]
     timeout: Duration,
+    /// Run one rank on each of these hosts, and then on each pair: node[0-2],gpu7 or @FILE
+    #[arg(long, value_name = "LIST", conflicts_with = "RankOptions")]
+    hosts: Option<String>,
+    /// The command that reaches them, with its options [default: ssh]
+    #[arg(long, value_name = "CMD", requires = "hosts", value_parser = Ssh::parse)]
+    ssh: Option<Ssh>,
     #[command(flatten)]
     folder: Folder,
     #[command(flatten)]
@@ -54,15 +61,23 @@ impl Probe {
                 Usage(anyhow!("--max-bytes is below --min-bytes, which is 1K by default")).into()
             );
         }
-        let request = Request {
+        let mut request = Request {
             backend: self.backend,
             nccl_lib: self.nccl_lib,
             python: self.python,
-            placement: self.ranks.placement().map_err(Usage)?,
+            placement: None,
             local_ranks: self.ranks.world_size,
             sweep: self.sweep,
             deadline: self.timeout,
         };
+        if let Some(list) = &self.hosts {
+            privilege::give_up_sudo()?;
+            let targets = self.ssh.unwrap_or_default().to_list(list).map_err(Usage)?;
+            let (report, measured) =
+                cluster::probe::run(targets, request, &self.folder.dir, verbose)?;
+            return self.output.write(&report, &measured.sections(), &measured);
+        }
+        request.placement = self.ranks.placement().map_err(Usage)?;
         let observer = Observer::start(&self.folder.dir, "probe", verbose)?;
         let results = probe::run(&request, &observer)?;
         let (_, mut report) = observer.finish(results.completed());

@@ -9,7 +9,7 @@ use crate::failure::Usage;
 use crate::terminal;
 use crate::terminal::meter::Meter;
 use ranksnoop_capture::redact;
-use ranksnoop_capture::{self as capture, Capture, Extent};
+use ranksnoop_capture::{self as capture, Capture, Extent, Unreached};
 use ranksnoop_diagnosis::report;
 use ranksnoop_diagnosis::rules::words;
 
@@ -35,7 +35,7 @@ impl Report {
         let meter = Meter::start();
         let reading = |number, all| meter.show(format!("reading capture {number} of {all}"));
         let extent = if self.save_captures.is_some() { Extent::Whole } else { Extent::Digest };
-        let capture::Loaded { mut captures, mut unread } =
+        let capture::Loaded { mut captures, mut unread, mut unreached } =
             capture::load_counting(&self.paths, extent, reading).map_err(Usage)?;
         meter.show(format!("joining {}", words::count(captures.len(), "capture")));
         let mut report = report::Report::of(&captures);
@@ -46,10 +46,11 @@ impl Report {
             let original = std::mem::replace(&mut report, report::Report::of(&captures));
             changed = diagnosis(&original) != diagnosis(&report);
             unread.iter_mut().for_each(|unread| unread.path = None);
+            unreached.iter_mut().for_each(Unreached::redact);
         }
         if let Some(dir) = &self.save_captures {
             meter.show("saving the redacted captures".into());
-            save(&captures, dir)?;
+            save(&captures, &unreached, dir)?;
         }
         drop(meter);
         unread.iter().for_each(|unread| terminal::warn(&unread.to_string()));
@@ -60,6 +61,7 @@ impl Report {
             );
         }
         report.note_unread(unread);
+        report.note_unreached(unreached);
         self.output.write(&report, &[], &())
     }
 }
@@ -72,10 +74,10 @@ fn diagnosis(report: &report::Report) -> impl PartialEq {
 }
 
 /// The folder is about to be shared, so it must hold nothing else.
-fn save(captures: &[Capture], dir: &Path) -> Result<(), Usage> {
+fn save(captures: &[Capture], unreached: &[Unreached], dir: &Path) -> Result<(), Usage> {
     let saved = match dir.read_dir().map(|mut entries| entries.next()) {
         Ok(Some(_)) => Err(ErrorKind::DirectoryNotEmpty.into()),
-        _ => redact::save(captures, dir),
+        _ => redact::save(captures, dir).and_then(|()| Unreached::save(unreached, dir)),
     };
     saved.map_err(|error| {
         Usage(anyhow!(

@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::Serialize;
 
+use crate::audit;
+use crate::cluster::probe::Measurements;
 use crate::terminal;
-use crate::{audit, probe};
 use ranksnoop_diagnosis::report::Report;
 
 /// Print the JSON Schema of what `--format json` prints
@@ -19,9 +20,8 @@ pub struct Schema {}
 struct Document {
     #[serde(flatten)]
     report: Report,
-    /// From `probe` only.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    probe: Option<probe::Results>,
+    #[serde(flatten)]
+    probe: Measurements,
     #[serde(flatten)]
     audit: Option<audit::Results>,
 }

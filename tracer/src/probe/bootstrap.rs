@@ -61,7 +61,8 @@ impl Ring {
     }
 }
 
-fn own_address() -> Result<(String, SocketAddr)> {
+/// On the interface that NCCL would choose, with its name.
+pub fn own_address() -> Result<(String, SocketAddr)> {
     let (interfaces, variable) = (host::interfaces(), |name| std::env::var(name).ok());
     let wanted = variable("NCCL_SOCKET_IFNAME");
     let (name, ip) = interface::choose(

@@ -20,8 +20,10 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::bootstrap::own_address;
 pub use self::results::Results;
 use self::supervisor::Supervisor;
+pub use self::survey::{Choice, choose};
 use self::sweep::Sweep;
 use crate::session::Observer;
 use crate::team::Placement;
@@ -47,6 +49,7 @@ impl Backend {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Request {
     pub backend: Option<Backend>,
     pub nccl_lib: Option<PathBuf>,
@@ -60,7 +63,16 @@ pub struct Request {
 }
 
 pub fn run(request: &Request, observer: &Observer) -> Result<Results> {
-    let choice = survey::choose(request, observer)?;
+    run_as(&choose(request, observer)?, request, observer, |_| ())
+}
+
+/// `announce` gets the port of the store, if that is served here.
+pub fn run_as(
+    choice: &Choice,
+    request: &Request,
+    observer: &Observer,
+    announce: impl FnOnce(u16),
+) -> Result<Results> {
     let world_size = request.local_ranks.unwrap_or(choice.gpus.unwrap_or(2));
     let first = request.placement.clone().unwrap_or(Placement::first_of_local(world_size));
     let shared_gpus = choice.gpus.filter(|gpus| request.placement.is_none() && *gpus < world_size);
@@ -83,17 +95,18 @@ pub fn run(request: &Request, observer: &Observer) -> Result<Results> {
     };
     let mut supervisor = Supervisor::new(request.deadline, observer);
     supervisor.start(first.rank, command(first.clone())?)?;
-    if request.placement.is_none()
+    if first.port == 0
         && let Some(port) = supervisor.wait_for_port()
     {
-        for rank in 1..world_size {
+        announce(port);
+        for rank in 1..if request.placement.is_none() { world_size } else { 1 } {
             let local_rank = rank % shared_gpus.unwrap_or(world_size);
             supervisor
                 .start(rank, command(Placement { rank, local_rank, port, ..first.clone() })?)?;
         }
     }
     let mut results =
-        Results::new(choice.backend, choice.reason, first.world_size, supervisor.finish());
+        Results::new(choice.backend, choice.reason.clone(), first.world_size, supervisor.finish());
     if let Some(gpus) = shared_gpus {
         results.note_sharing(gpus);
     }

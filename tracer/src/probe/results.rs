@@ -1,7 +1,7 @@
 //! What a probe measured, as part of a report.
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Backend;
 use super::supervisor::Account;
@@ -11,7 +11,7 @@ use ranksnoop_diagnosis::report::section::Section;
 use ranksnoop_diagnosis::report::{Report, Verdict};
 use ranksnoop_diagnosis::rules::words::count;
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Probe")]
 pub struct Results {
     backend: Backend,
@@ -21,11 +21,11 @@ pub struct Results {
     world_size: u32,
     /// Every rank ran every step.
     completed: bool,
-    failures: Vec<String>,
+    pub failures: Vec<String>,
     results: Vec<Row>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "ProbeRow")]
 struct Row {
     collective: Collective,
@@ -87,6 +87,40 @@ impl Results {
         }
     }
 
+    /// From the hosts of one probe, each with one rank. A host that gave nothing has `None`.
+    pub fn joined(
+        backend: Backend,
+        chosen_because: Option<String>,
+        hosts: Vec<(String, Option<Self>)>,
+    ) -> Self {
+        let mut all = Self::new(backend, chosen_because, hosts.len() as u32, Vec::new());
+        all.completed = hosts.iter().all(|(_, own)| own.as_ref().is_some_and(Self::completed));
+        for (host, own) in hosts {
+            let Some(own) = own else {
+                all.failures.push(format!("{host} gave no results"));
+                continue;
+            };
+            if (own.wrong(), own.results.len()) > (all.wrong(), all.results.len()) {
+                all.results = own.results;
+            }
+            all.failures.extend(own.failures.iter().map(|failure| format!("on {host}, {failure}")));
+            if all.using.is_empty() {
+                all.using = own.using.iter().map(|text| format!("{text}, on {host}")).collect();
+            }
+        }
+        all
+    }
+
+    pub fn wrong(&self) -> u64 {
+        self.results.iter().map(|row| row.wrong).fold(0, u64::saturating_add)
+    }
+
+    /// Of the largest all-reduce, if the probe was completed.
+    pub fn bus_rate(&self) -> Option<f64> {
+        let largest = self.results.iter().rfind(|row| row.collective == Collective::AllReduce)?;
+        self.completed.then_some(largest.bus_gb_per_s)
+    }
+
     pub(super) fn note_sharing(&mut self, gpus: u32) {
         self.using.push(format!(
             "{} for {}, so NCCL takes each rank for a host and the speeds are not a real job's",
@@ -101,7 +135,7 @@ impl Results {
 
     /// Lets the results have their say in the verdict.
     pub fn judge(&self, report: &mut Report) {
-        let wrong: u64 = self.results.iter().map(|row| row.wrong).sum();
+        let wrong = self.wrong();
         if self.backend == Backend::Bootstrap {
             report.remarks.push("the bootstrap backend only imitates NCCL: it says nothing of GPUs, RDMA or NCCL's speed".into());
         }

@@ -16,7 +16,7 @@ const ELEMENT: u64 = size_of::<f32>() as u64;
 /// Every iteration has an output buffer of its own, so large sizes get fewer iterations.
 const MOST_OUTPUT_BYTES: u64 = 256 << 20;
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Serialize, Deserialize)]
 #[command(next_help_heading = "Sizes")]
 pub struct Sweep {
     /// The smallest size, such as 8 or 1K

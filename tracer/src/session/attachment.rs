@@ -44,8 +44,10 @@ impl Attachment<'_> {
         let dir = writer::prepare(self.dir).map_err(Usage)?;
         let log = self.log.map(open_log).transpose().map_err(Usage)?;
         log.iter().try_for_each(dup2_stderr)?;
-        let (remote, (header, host)) =
-            self.best_recorder(recorder.unwrap_or_else(privilege::start_recorder))?;
+        let (remote, (header, host)) = best_recorder(
+            recorder.unwrap_or_else(privilege::start_recorder),
+            Setup::new(self.hooks, self.verbose),
+        )?;
         let interrupted = signals::interruption()?;
 
         let mut early = Vec::new();
@@ -97,24 +99,27 @@ impl Attachment<'_> {
         journal.flush(true).into_iter().for_each(|warning| terminal::to_stderr(&warning));
         Ok(journal)
     }
+}
 
-    /// With eBPF; or else with root alone; or else with no privilege, in this process.
-    fn best_recorder(&self, privileged: Result<UnixStream>) -> Result<(Remote, (Header, String))> {
-        let (remote, reason) = match privileged.and_then(Remote::new) {
-            Ok(remote) => match remote.start(Setup::new(self.hooks, self.verbose)) {
-                Ok(ready) => return Ok((remote, ready)),
-                Err(reason) => (remote, reason),
-            },
-            Err(reason) => {
-                let (ours, theirs) = UnixStream::pair()?;
-                std::thread::spawn(move || server::serve(theirs, None));
-                (Remote::new(ours)?, reason)
-            }
-        };
-        terminal::warn(&format!("going on with snapshots alone: {reason:#}"));
-        let ready = remote.start(Setup::new(Hooks::None, self.verbose))?;
-        Ok((remote, ready))
-    }
+/// With eBPF; or else with root alone; or else with no privilege, in this process.
+pub fn best_recorder(
+    privileged: Result<UnixStream>,
+    setup: Setup,
+) -> Result<(Remote, (Header, String))> {
+    let (remote, reason) = match privileged.and_then(Remote::new) {
+        Ok(remote) => match remote.start(setup) {
+            Ok(ready) => return Ok((remote, ready)),
+            Err(reason) => (remote, reason),
+        },
+        Err(reason) => {
+            let (ours, theirs) = UnixStream::pair()?;
+            std::thread::spawn(move || server::serve(theirs, None));
+            (Remote::new(ours)?, reason)
+        }
+    };
+    terminal::warn(&format!("going on with snapshots alone: {reason:#}"));
+    let ready = remote.start(Setup { hooks: Hooks::None, ..setup })?;
+    Ok((remote, ready))
 }
 
 fn open_log(path: &Path) -> Result<File> {

@@ -20,7 +20,7 @@ pub mod remote;
 pub mod signals;
 pub mod sudo;
 pub mod wrapped;
-mod writer;
+pub mod writer;
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -1,15 +1,15 @@
 //! A recording of ranksnoop's own traffic, for `probe` and `audit`. They run even without one.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::Session;
 use super::collector::ToCollector;
-use super::privilege::{self, Reach};
+use super::privilege::{self, EarlyRecorder, Reach};
 use crate::failure::Usage;
-use ranksnoop_capture::{self as capture, Status};
+use ranksnoop_capture::{self as capture, Capture, Status};
 use ranksnoop_diagnosis::model::Model;
 use ranksnoop_diagnosis::report::{Report, Verdict};
 
@@ -18,7 +18,14 @@ pub struct Observer(Result<Session>);
 
 impl Observer {
     pub fn start(dir: &Path, program: &str, verbose: bool) -> Result<Self> {
-        let recorder = privilege::recorder_under_sudo(Reach::Caller)?;
+        Self::with(privilege::recorder_under_sudo(Reach::Caller)?, dir, program, verbose)
+    }
+
+    pub fn none() -> Self {
+        Self(Err(anyhow!("no recording was asked for")))
+    }
+
+    pub fn with(recorder: EarlyRecorder, dir: &Path, program: &str, verbose: bool) -> Result<Self> {
         match Session::join(recorder, dir, program, super::journal::DEFAULT_MAX_BYTES, verbose) {
             Err(error) if error.is::<Usage>() => Err(error),
             session => Ok(Self(
@@ -43,9 +50,9 @@ impl Observer {
         self.0.iter().for_each(|session| session.ask(ToCollector::TimeOut { report: false }));
     }
 
-    /// Ends the recording and diagnoses it.
-    pub fn finish(self, succeeded: bool) -> (Model, Report) {
-        let recorded = self.0.and_then(|session| {
+    /// Ends the recording, and gives it with its file.
+    pub fn captures(self, succeeded: bool) -> Result<(Vec<Capture>, PathBuf)> {
+        self.0.and_then(|session| {
             session.ask(ToCollector::Leave {
                 status: Status::Code((!succeeded).into()),
                 report: false,
@@ -57,7 +64,12 @@ impl Observer {
             let whole = !session.live.ended_early.load(Ordering::Relaxed);
             captures.iter_mut().for_each(|capture| capture.cut_off &= !whole);
             Ok((captures, session.capture))
-        });
+        })
+    }
+
+    /// Ends the recording and diagnoses it.
+    pub fn finish(self, succeeded: bool) -> (Model, Report) {
+        let recorded = self.captures(succeeded);
         let model = Model::of(recorded.iter().flat_map(|(captures, _)| captures));
         let mut report = Report::from_model(&model);
         match recorded {

@@ -1,13 +1,38 @@
-//! The cgroup or network namespace that a user means.
+//! The processes, cgroup or network namespace that a user means.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
+use serde::{Deserialize, Serialize};
 
-use ranksnoop_capture::Netns;
+use ranksnoop_capture::{Netns, Pid};
+use ranksnoop_recorder::protocol::Selection;
 use ranksnoop_recorder::selection::is_cgroup;
+
+/// As it was typed, so that each host can resolve it for itself.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scope {
+    Pid(Pid),
+    Cgroup(PathBuf),
+    Netns(PathBuf),
+    SlurmJob(u64),
+    All,
+}
+
+impl Scope {
+    pub fn selection(self) -> Result<Selection> {
+        Ok(match self {
+            Self::Pid(pid) => Selection::Pid(pid),
+            Self::Cgroup(path) => Selection::Cgroup(cgroup(&path)?),
+            Self::Netns(path) => Selection::Netns(netns(&path)?),
+            Self::SlurmJob(id) => Selection::SlurmJob(id.to_string()),
+            Self::All => Selection::All,
+        })
+    }
+}
 
 pub fn cgroup(path: &Path) -> Result<PathBuf> {
     let text = path.to_string_lossy();

@@ -62,7 +62,17 @@ pub fn recorder_under_sudo(reach: Reach) -> Result<EarlyRecorder> {
     Ok(Some(recorder))
 }
 
-/// The same for root, on behalf of a user whose processes alone the recorder may follow.
+/// For a command that records nothing here: under sudo, it goes on as the caller would have.
+/// It must be called before any thread is started.
+pub fn give_up_sudo() -> Result<()> {
+    let Some(caller) = sudo::caller()? else { return Ok(()) };
+    let environment = sudo::Environment::of_caller();
+    caller.assume()?;
+    environment.into_iter().for_each(sudo::Environment::restore);
+    Ok(())
+}
+
+/// As [`recorder_under_sudo`] for root, on behalf of a user whose processes alone the recorder may follow.
 pub fn recorder_for(user: &Account) -> Result<EarlyRecorder> {
     let recorder = start_as_root(Some(user.uid));
     user.assume().map(|()| Some(recorder))

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::unistd::{self, Gid, Uid};
 use procfs::process::Process;
 
@@ -18,6 +18,9 @@ use super::account::Account;
 const INSTALLED: [&str; 2] = ["/usr/bin/ranksnoop", "/usr/local/bin/ranksnoop"];
 /// The arguments that a sudo rule allows begin with these.
 const ELEVATE: [&str; 2] = ["internal", "elevate"];
+
+/// Follows the path of a program whose file has no name, as a controller's copy on a host has not.
+const UNLINKED: &str = " (deleted)";
 
 pub const MISSING: &str =
     "tracing needs root, and sudo is not installed. Run ranksnoop as root, or install sudo";
@@ -44,6 +47,13 @@ fn program(arguments: &[&str]) -> Result<PathBuf> {
     };
     let mut installed = INSTALLED.into_iter().map(Path::new).take_while(|path| *path != own);
     let stand_in = installed.find(|path| is_same_release(path) == Some(true) && is_allowed(path));
+    // Anybody could put a program of their own at that path.
+    ensure!(
+        stand_in.is_some() || !own.to_string_lossy().ends_with(UNLINKED),
+        "tracing needs root, which never runs a user's temporary copy of ranksnoop. Log in as \
+         root, or have this release installed and `{} internal elevate *` allowed",
+        INSTALLED[0]
+    );
     Ok(stand_in.map_or(own.clone(), Into::into))
 }
 
@@ -77,7 +87,8 @@ pub fn caller() -> Result<Option<Account>> {
     // The variable outlives `sudo -i`, in whose shell the user means to be root.
     let program = std::env::current_exe()?;
     let name = program.file_name().unwrap_or_default().to_string_lossy();
-    if !std::env::var("SUDO_COMMAND").is_ok_and(|command| command.contains(&*name)) {
+    let name = name.trim_end_matches(UNLINKED);
+    if !std::env::var("SUDO_COMMAND").is_ok_and(|command| command.contains(name)) {
         return Ok(None);
     }
     let mut account = Account::with_uid(Uid::from_raw(uid))?;

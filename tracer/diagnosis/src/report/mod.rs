@@ -14,6 +14,7 @@ mod startup;
 pub mod style;
 pub mod text;
 mod traffic;
+mod unreached;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -28,7 +29,7 @@ use self::verdict::Fate;
 pub use self::verdict::Verdict;
 use crate::model::{Model, runs};
 use crate::rules::{self, Finding, words};
-use ranksnoop_capture::{Capture, Depth, LossStage, Unread};
+use ranksnoop_capture::{Capture, Depth, LossStage, Unreached, Unread};
 
 pub const SCHEMA: u32 = 1;
 
@@ -45,6 +46,8 @@ pub struct Report {
     pub partial: bool,
     /// The files and folders that could not be read, or only in part.
     pub unread: Vec<Unread>,
+    /// The hosts that were to be recorded and were not, or not to the end.
+    pub unreached: Vec<Unreached>,
     pub findings: Vec<Finding>,
     /// What the captures could not show, and where to look next.
     pub remarks: Vec<String>,
@@ -167,6 +170,7 @@ impl Report {
         let runs = (!self.runs.is_empty())
             .then(|| Section { before: runs.collect(), ..Section::new("Runs") });
         [
+            unreached::section(&self.unreached),
             roll_call::of(self),
             collectives::section(&self.stacks),
             runs,
@@ -221,6 +225,7 @@ impl Report {
             lost_by_stage: model.lost_by_stage.clone(),
             partial: model.cut_off,
             unread: Vec::new(),
+            unreached: Vec::new(),
             remarks: remarks::of(model, verdict, &training),
             setup: setup::of(model, &findings),
             findings,

@@ -1,0 +1,68 @@
+//! Bad usage, and hosts that misbehave in ways for which a script stands in for ssh.
+
+use std::fs;
+
+use crate::support::{Lab, Outcome, Program, RANKSNOOP};
+
+#[test]
+fn bad_usage_names_its_remedy_and_runs_nothing() {
+    let lab = Lab::new(1);
+    for (words, phrase) in [
+        ("attach --hosts=-oProxyCommand=x", "is no host name"),
+        ("attach --hosts a;id", "is no host name"),
+        ("probe --hosts n[1-99999]", "limit of 4096"),
+        ("attach --hosts @/no/such", "cannot read /no/such"),
+        ("attach --hosts a --ssh no-such-ssh", "name another with --ssh"),
+        ("attach --hosts a --ssh 'ssh", "quote is not closed"),
+        ("attach --all --all-nodes", "needs --slurm-job"),
+        ("attach --slurm-job 7 --all-nodes", "cannot run squeue"),
+        ("attach --pods a=b", "cannot run kubectl"),
+        ("attach --all --ssh ssh", "--hosts"),
+        ("attach --all -n ml", "--pods"),
+        ("attach --hosts a --pods a=b", "cannot be used with"),
+        ("probe --hosts a --rank 0", "cannot be used with"),
+    ] {
+        let program = Program::new(&[RANKSNOOP]).args(&Vec::from_iter(words.split(' ')));
+        let program = program.under(&["/usr/bin/env", "-C", &lab.path(""), "PATH=/nowhere"]);
+        let output = lab.spawn(0, program).ends_with(2);
+        assert!(output.contains(phrase), "{words}: {output}");
+    }
+}
+
+#[test]
+fn whatever_a_host_sends_is_named_and_stays_text() {
+    let lab = Lab::new(1);
+    let script = r#"
+        while [ "${1#-}" != "$1" ]; do shift; done
+        case $1 in
+            escapes) printf '\033[2J<b>denied\n' >&2 ;;
+            garbage) echo '@ranksnoop {"event":' ;;
+            endless) exec cat /dev/zero ;;
+            early) echo '@ranksnoop {"event":{"t":1,"event":"tick"}}' ;;
+            mute) exit 7 ;;
+            arm) uname() { echo Linux armv7l; }; export -f uname; exec unshare --mount bash -c \
+                'mount -t tmpfs none /usr/local/bin; exec bash' ;;
+        esac"#;
+    fs::write(lab.path("ssh"), script).unwrap();
+    let attach = |format| {
+        let program = Program::new(&[
+            RANKSNOOP,
+            "attach",
+            "--format",
+            format,
+            "--dir",
+            &lab.path("captures"),
+        ])
+        .args(&["--ssh", &format!("bash {}", lab.path("ssh"))])
+        .args(&["--hosts", "escapes,garbage,endless,early,mute,arm"]);
+        lab.spawn(0, program)
+    };
+    let reasons = Outcome::printed_by(&mut attach("json")).column("unreached", "reason");
+    let expected = ["denied", "damaged line", "over 4 MiB", "of no capture", "status 7", "armv7l"];
+    assert_eq!(reasons.len(), expected.len());
+    for (reason, phrase) in reasons.iter().zip(expected) {
+        assert!(reason.contains(phrase), "{reason}");
+    }
+    assert!(attach("text").ends_with(3).contains(r"escapes: \u{1b}[2J<b>denied"));
+    assert!(!attach("html").ends_with(3).contains("<b>denied"));
+}

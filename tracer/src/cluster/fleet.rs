@@ -1,0 +1,207 @@
+//! All the hosts of one command: dials a few at a time, and gathers what they leave.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::bootstrap::Bootstrap;
+use super::host::{Host, Shared, Stage, Visit};
+use super::protocol::{Answer, Mission, Order};
+use super::route::Target;
+use crate::failure::Usage;
+use crate::session::{signals, writer};
+use crate::terminal::{self, meter::Meter};
+use ranksnoop_capture::{Capture, Unreached};
+use ranksnoop_diagnosis::report::Report;
+use ranksnoop_diagnosis::rules::words;
+
+/// So many hosts are logged in to, sent a copy or started at once.
+const FAN_OUT: usize = 64;
+/// Two for its channel and two for its capture, and a few more while it starts.
+const DESCRIPTORS_A_HOST: u64 = 4;
+const SPARE_DESCRIPTORS: u64 = 8 * FAN_OUT as u64;
+const MOST_ANSWERS_WAITING: usize = 4;
+const MOMENT: Duration = Duration::from_millis(50);
+
+pub struct Member {
+    pub host: Arc<Host>,
+    pub orders: Sender<Order>,
+    pub answers: Receiver<Answer>,
+}
+
+pub struct Fleet {
+    /// In the order in which they were named.
+    pub members: Vec<Member>,
+    queue: VecDeque<Visit>,
+    visits: Vec<JoinHandle<()>>,
+    shared: Arc<Shared>,
+    meter: Meter,
+    interrupted: Box<dyn Fn() -> bool>,
+}
+
+impl Fleet {
+    pub fn new(
+        targets: Vec<Target>,
+        mission: &Mission,
+        dir: &Path,
+        max_bytes: u64,
+    ) -> Result<Self> {
+        reserve_descriptors(targets.len())?;
+        let (Mission::Attach { verbose, .. } | Mission::Probe { verbose, .. }) = *mission;
+        let shared = Arc::new(Shared {
+            bootstrap: Bootstrap::new()?,
+            mission: serde_json::to_string(mission)? + "\n",
+            dir: writer::prepare(dir).map_err(Usage)?,
+            max_bytes,
+            verbose,
+            stopped: OnceLock::new(),
+            views: Mutex::default(),
+        });
+        let interrupted = Box::new(signals::interruption()?);
+        say(&format!("reaching {}", words::count(targets.len(), "host")));
+        let (mut members, mut queue) = (Vec::new(), VecDeque::new());
+        for Target { name, route } in targets {
+            let host = Arc::new(Host::new(name));
+            let ((give, orders), (answers, take)) =
+                (mpsc::channel(), mpsc::sync_channel(MOST_ANSWERS_WAITING));
+            members.push(Member { host: host.clone(), orders: give, answers: take });
+            match route {
+                Ok(route) => {
+                    queue.push_back(Visit { host, route, shared: shared.clone(), orders, answers })
+                }
+                Err(reason) => host.fail(reason),
+            }
+        }
+        Ok(Self { members, queue, visits: Vec::new(), shared, meter: Meter::start(), interrupted })
+    }
+
+    pub fn hosts(&self) -> impl Iterator<Item = &Host> {
+        self.members.iter().map(|member| &*member.host)
+    }
+
+    /// Dials those whose turn has come, shows `doing` and waits a moment. Returns whether to go on.
+    pub fn step(&mut self, doing: &str) -> bool {
+        let free = FAN_OUT.saturating_sub(self.awaited());
+        for visit in self.queue.drain(..free.min(self.queue.len())) {
+            let host = visit.host.clone();
+            host.enter(Stage::Dialling);
+            match std::thread::Builder::new().spawn(|| visit.run()) {
+                Ok(thread) => self.visits.push(thread),
+                Err(error) => host.fail(format!("no thread for it: {error}. Raise `ulimit -u`")),
+            }
+        }
+        self.meter.show(format!("{doing}: {}", self.progress()));
+        std::thread::sleep(MOMENT);
+        !(self.interrupted)() && self.hosts().any(|host| host.state().stage != Stage::Ended)
+    }
+
+    fn awaited(&self) -> usize {
+        self.hosts().filter(|host| host.state().is_awaited()).count()
+    }
+
+    /// When the latest host became ready, once there is none left that is worth waiting for.
+    pub fn ready_since(&self) -> Option<Instant> {
+        if !self.queue.is_empty() || self.awaited() > 0 {
+            return None;
+        }
+        let since = |host: &Host| match host.state().stage {
+            Stage::Ready(since) => Some(since),
+            _ => None,
+        };
+        self.hosts().filter_map(since).max()
+    }
+
+    pub fn ready(&self) -> usize {
+        self.hosts().filter(|host| matches!(host.state().stage, Stage::Ready(_))).count()
+    }
+
+    /// Those that have neither become ready nor ended.
+    pub fn pending(&self) -> impl Iterator<Item = &Host> {
+        self.hosts().filter(|host| !matches!(host.state().stage, Stage::Ready(_) | Stage::Ended))
+    }
+
+    fn progress(&self) -> String {
+        let mut line = format!("{} of {} hosts", self.ready(), self.members.len());
+        let failed = self.hosts().filter(|host| host.state().failure.is_some()).count();
+        if failed > 0 {
+            line += &format!(", {failed} failed");
+        }
+        match (self.pending().next(), self.pending().count()) {
+            (Some(host), 1) => format!("{line}, waiting for {}", host.name),
+            (Some(_), count) => format!("{line}, waiting for {count}"),
+            (None, _) => line,
+        }
+    }
+
+    /// Stops every agent, and diagnoses their captures with `judge` having its say.
+    pub fn finish(mut self, judge: impl FnOnce(&mut Report)) -> Report {
+        self.shared.stopped.get_or_init(Instant::now);
+        // Whoever presses Ctrl-C now wants no report. The agents end when their channels close.
+        let _ =
+            signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::new(true.into()));
+        self.meter.show("collecting the captures".into());
+        self.queue.drain(..).for_each(|visit| visit.host.fail("its turn had not come".into()));
+        self.visits.drain(..).for_each(|visit| drop(visit.join()));
+
+        let journals = self.hosts().filter_map(|host| host.state().journal.take());
+        let captures: Vec<Capture> = journals.map(|journal| journal.into_capture()).collect();
+        self.meter.show(format!("joining {}", words::count(captures.len(), "capture")));
+        let mut report = Report::of(&captures);
+        if captures.is_empty() {
+            (report.summary, report.lost_events) = ("nothing was traced".into(), None);
+        }
+        judge(&mut report);
+        let unreached = Vec::from_iter(self.hosts().filter_map(unreached));
+        if let Err(error) = Unreached::save(&unreached, &self.shared.dir) {
+            terminal::warn(&format!("cannot save the list of hosts that are missing: {error}"));
+        }
+        report.note_unreached(unreached);
+        report.remarks.extend(self.warnings());
+        if !captures.is_empty() {
+            report.remarks.push(format!("captures: {}", self.shared.dir.display()));
+        }
+        report
+    }
+
+    /// Each once, with its hosts.
+    fn warnings(&self) -> impl Iterator<Item = String> {
+        let mut hosts = BTreeMap::<String, Vec<String>>::new();
+        for host in self.hosts() {
+            let state = host.state();
+            let idle = (state.processes == Some(0))
+                .then(|| "no such process was running, of those that you may trace".to_owned());
+            for warning in state.warnings.iter().cloned().chain(idle) {
+                hosts.entry(warning).or_default().push(host.name.to_string());
+            }
+        }
+        hosts.into_iter().map(|(warning, hosts)| format!("on {}: {warning}", words::list(hosts)))
+    }
+}
+
+fn unreached(host: &Host) -> Option<Unreached> {
+    let state = host.state();
+    let panicked = (state.stage != Stage::Ended).then(|| "ranksnoop failed internally".into());
+    let reason = state.failure.clone().or(panicked).or(state.omission.clone())?;
+    Some(Unreached { host: host.name.to_string(), reason })
+}
+
+pub fn say(text: &str) {
+    terminal::to_stderr(&terminal::notice(text));
+}
+
+fn reserve_descriptors(hosts: usize) -> Result<()> {
+    let needed = DESCRIPTORS_A_HOST * hosts as u64 + SPARE_DESCRIPTORS;
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    if needed > hard {
+        let hosts = words::count(hosts, "host");
+        let error = anyhow!("{hosts} may take {needed} open files. Raise `ulimit -Hn` from {hard}");
+        return Err(Usage(error).into());
+    }
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, soft.max(needed), hard)?)
+}

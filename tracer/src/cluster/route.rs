@@ -1,0 +1,108 @@
+//! The site's own command that gives a shell on a host.
+
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::hostlist::{self, HostName};
+
+/// For a question to the scheduler.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// ssh takes the first value of each, so those in `--ssh` prevail. Nobody could answer the prompts
+/// of many hosts, and no master connection or forwarded port is to be left behind.
+const SSH_OPTIONS: [&str; 5] = [
+    "-T",
+    "-oBatchMode=yes",
+    "-oConnectTimeout=15",
+    "-oControlMaster=no",
+    "-oClearAllForwardings=yes",
+];
+
+pub struct Target {
+    pub name: HostName,
+    /// Or why it is known to be out of reach.
+    pub route: Result<Route, String>,
+}
+
+/// A command line that runs `sh` on the host, with this end's standard input and output.
+#[derive(Clone)]
+pub struct Route {
+    pub program: String,
+    pub arguments: Vec<String>,
+    /// This process's variables that would change what it does.
+    pub hidden_variables: Vec<String>,
+}
+
+impl Route {
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments);
+        self.hidden_variables.iter().for_each(|name| _ = command.env_remove(name));
+        command
+    }
+}
+
+/// The words of `--ssh`.
+#[derive(Clone)]
+pub struct Ssh {
+    program: String,
+    options: Vec<String>,
+}
+
+impl Default for Ssh {
+    fn default() -> Self {
+        Self { program: "ssh".into(), options: Vec::new() }
+    }
+}
+
+impl Ssh {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut words = shlex::split(text).context("a quote is not closed")?.into_iter();
+        let program = words.next().context("give a command, such as 'ssh -J bastion'")?;
+        Ok(Self { program, options: words.collect() })
+    }
+
+    pub fn to_list(&self, list: &str) -> Result<Vec<Target>> {
+        self.to_each(hostlist::parse(list)?)
+    }
+
+    pub fn to_each(&self, names: Vec<HostName>) -> Result<Vec<Target>> {
+        which::which(&self.program).map_err(|_| {
+            anyhow!(
+                "there is no program `{}`. Install it, or name another with --ssh",
+                self.program
+            )
+        })?;
+        let target = |name: HostName| {
+            let own = SSH_OPTIONS.into_iter().chain([name.as_str(), "sh"]).map(String::from);
+            let arguments = self.options.iter().cloned().chain(own).collect();
+            let route =
+                Route { program: self.program.clone(), arguments, hidden_variables: Vec::new() };
+            Target { name, route: Ok(route) }
+        };
+        Ok(names.into_iter().map(target).collect())
+    }
+}
+
+/// What a scheduler's command prints.
+pub fn answer_of(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let child = super::channel::ends_with_this_thread(child).spawn().with_context(|| {
+        format!("cannot run {program}. Use a machine that has it, or name the hosts with --hosts")
+    })?;
+    let (deliver, output) = mpsc::channel();
+    std::thread::spawn(move || drop(deliver.send(child.wait_with_output())));
+    let output = output.recv_timeout(PATIENCE).map_err(|_| {
+        anyhow!("{program} did not answer within {PATIENCE:?}. Name the hosts with --hosts")
+    })??;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        complaint.trim().lines().last().unwrap_or("it gave no reason")
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
