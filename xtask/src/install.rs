@@ -92,18 +92,20 @@ pub fn torch(sh: &Shell) -> Result<PathBuf> {
     if !on_path("micromamba") {
         return venv(sh, &name, &[&format!("torch=={TORCH}.*"), "numpy"]);
     }
-    once(sh, &name, |dir| {
+    conda(sh, &name, &[&format!("pytorch-cpu={TORCH}"), "numpy"])
+}
+
+/// The prefix of an environment that holds conda-forge's `packages`.
+pub fn conda(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    once(sh, name, |dir| {
         let create = "create --yes --quiet --always-copy --channel conda-forge".split(' ');
-        Ok(cmd!(sh, "micromamba {create...} --prefix {dir} pytorch-cpu={TORCH} numpy").run()?)
+        Ok(cmd!(sh, "micromamba {create...} --prefix {dir} {packages...}").run()?)
     })
 }
 
 /// The interpreter of conda-forge's build of this CPython.
 pub fn python(sh: &Shell, version: &str) -> Result<PathBuf> {
-    let prefix = once(sh, &format!("python-{version}"), |dir| {
-        let create = "create --yes --quiet --always-copy --channel conda-forge".split(' ');
-        Ok(cmd!(sh, "micromamba {create...} --prefix {dir} python={version}").run()?)
-    })?;
+    let prefix = conda(sh, &format!("python-{version}"), &[&format!("python={version}")])?;
     Ok(prefix.join("bin/python"))
 }
 

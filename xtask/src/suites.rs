@@ -80,6 +80,15 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     if full || !arguments.is_empty() {
         sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
     }
+    let mut skipped = Vec::from_iter((!rehearse).then_some(NO_REHEARSAL));
+    if (full || arguments.iter().any(|argument| argument.contains("kubernetes")))
+        && install::on_path("micromamba")
+    {
+        sh.set_var("RANKSNOOP_TEST_KUBERNETES", env::join_paths(kubernetes(sh)?)?);
+    } else {
+        eprintln!("skipped: real Kubernetes, which needs --full and micromamba");
+        skipped.push("--skip=kubernetes::");
+    }
 
     eprintln!(
         "skipped: collectives on a real GPU, which `cargo xtask gpu` runs where there is one"
@@ -101,7 +110,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .iter()
         .filter(|_| !full && arguments.is_empty())
         .map(|suite| format!("--skip={suite}::"))
-        .chain((!rehearse).then(|| NO_REHEARSAL.into()));
+        .chain(skipped.into_iter().map(String::from));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
         .run()?)
 }
@@ -132,6 +141,15 @@ fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
 pub fn sshd(sh: &Shell) -> Result<PathBuf> {
     install::debian(sh, &["libwrap0", "openssh-client"])?;
     unpacked(sh, "sshd", &["openssh-server"])
+}
+
+/// Kubernetes's own programs, and a container runtime with its network plugins.
+fn kubernetes(sh: &Shell) -> Result<[PathBuf; 2]> {
+    install::debian(sh, &["libseccomp2", "openssl"])?;
+    let programs =
+        ["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34", "etcd"];
+    let runtime = ["containerd", "containernetworking-plugins", "runc"];
+    Ok([install::conda(sh, "kubernetes", &programs)?, unpacked(sh, "containerd", &runtime)?])
 }
 
 fn unpacked(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {

@@ -1,5 +1,6 @@
 //! One command for many hosts. The tests of `--all-nodes` are with the rest of Slurm's.
 
+mod kubernetes;
 mod pods;
 mod probe;
 mod ssh;

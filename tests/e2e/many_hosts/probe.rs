@@ -82,7 +82,12 @@ mod slow {
         let mut probe = site.start("probe --hosts node[0-2] --timeout 1000");
         site.lab.wait_for_socket(1, "SYN-SENT");
         killpg(probe.pid(), Signal::SIGINT).unwrap();
-        assert_ne!(Outcome::printed_by(&mut probe).json["verdict"], "clean");
+        let report = Outcome::printed_by(&mut probe);
+        assert_eq!(
+            report.says(&["stopped before it had finished"]).json["verdict"],
+            "inconclusive"
+        );
+        assert_eq!(report.column("unreached", "host"), [""; 0]);
         site.wait_until_only(&[]);
     }
 }

@@ -135,8 +135,8 @@ mod slow {
             0,
             &format!("cp {} {}", crate::support::in_tests("programs/train.py"), rank.arguments[1]),
         );
-        let _rank =
-            site.spawn(1, rank.under(&["setpriv", "--reuid=ada", "--regid=ada", "--clear-groups"]));
+        let _rank = site
+            .spawn(1, rank.under(&["setpriv", "--reuid", ADA, "--regid", ADA, "--clear-groups"]));
         site.lab.wait_for_socket(0, "ESTAB +10 ");
         let report = Outcome::printed_by(&mut site.start("attach --hosts ada@node[0-1]"));
         report.names_all(&["wrong-server"]).says(&[

@@ -39,6 +39,7 @@ fn whatever_a_host_sends_is_named_and_stays_text() {
             garbage) echo '@ranksnoop {"event":' ;;
             endless) exec cat /dev/zero ;;
             early) echo '@ranksnoop {"event":{"t":1,"event":"tick"}}' ;;
+            busy) mkdir $TMPDIR/once 2>&- && echo Connection reset by jump >&2 || echo dialled again ;;
             mute) exit 7 ;;
             arm) uname() { echo Linux armv7l; }; export -f uname; exec unshare --mount bash -c \
                 'mount -t tmpfs none /usr/local/bin; exec bash' ;;
@@ -54,11 +55,19 @@ fn whatever_a_host_sends_is_named_and_stays_text() {
             &lab.path("captures"),
         ])
         .args(&["--ssh", &format!("bash {}", lab.path("ssh"))])
-        .args(&["--hosts", "escapes,garbage,endless,early,mute,arm"]);
+        .args(&["--hosts", "escapes,garbage,endless,early,busy,mute,arm"]);
         lab.spawn(0, program)
     };
     let reasons = Outcome::printed_by(&mut attach("json")).column("unreached", "reason");
-    let expected = ["denied", "damaged line", "over 4 MiB", "of no capture", "status 7", "armv7l"];
+    let expected = [
+        "denied",
+        "damaged line",
+        "over 4 MiB",
+        "of no capture",
+        "dialled again",
+        "status 7",
+        "armv7l",
+    ];
     assert_eq!(reasons.len(), expected.len());
     for (reason, phrase) in reasons.iter().zip(expected) {
         assert!(reason.contains(phrase), "{reason}");

@@ -85,8 +85,9 @@ fn has_verdict(fleet: &Fleet, watched: Duration) -> bool {
         let last = capture.events.iter().map(|event| event.t).max();
         capture.events.extend(last.map(|t| Event { t, body: Body::End }));
     }
-    match Report::of(&captures).verdict {
-        Verdict::Faults => true,
+    let report = Report::of(&captures);
+    match report.verdict {
+        Verdict::Faults => report.findings.iter().any(|one| one.severity == Severity::Error),
         Verdict::Clean => fleet.pending().next().is_none(),
         Verdict::Inconclusive => false,
     }

@@ -98,7 +98,11 @@ impl Fleet {
         }
         self.meter.show(format!("{doing}: {}", self.progress()));
         std::thread::sleep(MOMENT);
-        !(self.interrupted)() && self.hosts().any(|host| host.state().stage != Stage::Ended)
+        !self.was_interrupted() && self.hosts().any(|host| host.state().stage != Stage::Ended)
+    }
+
+    pub fn was_interrupted(&self) -> bool {
+        (self.interrupted)()
     }
 
     fn awaited(&self) -> usize {

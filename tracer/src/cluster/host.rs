@@ -12,7 +12,7 @@ use super::bootstrap::Bootstrap;
 use super::channel::{Channel, GRACE, Heard};
 use super::hostlist::HostName;
 use super::protocol::{Answer, BETWEEN_PULSES, FromHost, LONGEST_SILENCE, Order, View};
-use super::route::Route;
+use super::route::{self, Route};
 use crate::session::journal::Journal;
 use crate::terminal;
 use ranksnoop_capture::Body;
@@ -24,8 +24,6 @@ const AWAITED_DIALLING: Duration = Duration::from_secs(5);
 const AWAITED_WORKING: Duration = Duration::from_secs(15);
 /// For the rest of a capture, from a host that keeps sending.
 const LONGEST_ENDING: Duration = Duration::from_secs(60);
-/// A jump host's sshd drops some connections, with this in ssh's words, while more than ten log in.
-const TURNED_AWAY: &str = "_exchange_identification";
 const MOST_DIALS: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -138,7 +136,7 @@ impl Visit {
     fn was_turned_away(&self, error: &anyhow::Error) -> bool {
         self.stage() == Stage::Dialling
             && self.shared.stopped.get().is_none()
-            && error.to_string().contains(TURNED_AWAY)
+            && route::was_turned_away(&error.to_string())
     }
 
     fn stage(&self) -> Stage {
@@ -153,14 +151,17 @@ impl Visit {
             channel.close(if ending.is_ok() { GRACE } else { Duration::ZERO });
         self.host.state().warnings.append(&mut stderr.warnings);
         let when = match self.stage() {
-            Stage::Ready(since) => format!("lost after {}: ", words::duration(since.elapsed())),
+            Stage::Ready(since) => {
+                let recorded = self.host.state().heard.duration_since(since);
+                format!("lost after {}: ", words::duration(recorded))
+            }
             _ => String::new(),
         };
         match (ending, stderr.last_words(), status) {
             (Ok(Ending::Finished), ..) => Ok(()),
             (Err(error), Some(words), _) => bail!("{when}{error:#} ({words})"),
             (Err(error), None, _) => bail!("{when}{error:#}"),
-            (Ok(Ending::Closed), Some(words), _) => bail!("{when}{words}"),
+            (Ok(Ending::Closed), Some(words), _) => bail!("{when}{}", route::with_remedy(words)),
             (Ok(Ending::Closed), None, Some(status)) => {
                 bail!("{when}{} {status}", self.route.program)
             }

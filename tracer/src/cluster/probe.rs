@@ -84,17 +84,21 @@ pub fn run(
     let fleet = Fleet::new(targets, &mission, dir, DEFAULT_MAX_BYTES)?;
     let mut tournament = Tournament { fleet, deadline, untraced: HashMap::new() };
     let mut measurements = Measurements::default();
-    let finished = tournament.play(&mut measurements).is_some();
+    tournament.play(&mut measurements);
+    let interrupted = tournament.fleet.was_interrupted();
     for (index, member) in tournament.fleet.members.iter().enumerate() {
         let omission = match tournament.untraced.remove(&index) {
             Some(reason) => reason.map(|reason| format!("its rank was not traced: {reason}")),
-            None => Some("it took no part in the probe".into()),
+            None => measurements.probe.is_some().then(|| "it took no part in the probe".into()),
         };
         member.host.state().omission = omission;
     }
     let report = tournament.fleet.finish(|report| {
         measurements.judge(report);
-        if !finished && measurements.probe.is_some() {
+        if interrupted && measurements.probe.is_none() {
+            report.summary = "the probe was stopped before it had finished".into();
+            report.remarks.push("a probe that hangs is diagnosed at its --timeout".into());
+        } else if interrupted {
             report.withhold_clean("the probe was stopped before all pairs were tried".into());
         }
     });

@@ -86,6 +86,27 @@ impl Ssh {
     }
 }
 
+/// Whether ssh's words are those for a busy sshd. A jump host's drops some connections while more
+/// than ten are logging in.
+pub fn was_turned_away(words: &str) -> bool {
+    let was_dropped =
+        ["Connection closed by", "Connection reset by"].map(|one| words.contains(one));
+    was_dropped.contains(&true) && !words.contains("forwarding failed")
+}
+
+/// For the failures that come of this machine's set-up, and say nothing of the host.
+pub fn with_remedy(words: String) -> String {
+    let remedies = [
+        ("Host key verification failed", "Log in to it once, so that ssh learns its key"),
+        ("Permission denied (", "No password is asked for, so give ssh a key"),
+        ("Access/permission denied", "Run this as the job's user, or add --ssh ssh"),
+    ];
+    match remedies.into_iter().find(|(sign, _)| words.contains(sign)) {
+        Some((_, remedy)) => format!("{}. {remedy}", words.trim_end_matches('.')),
+        None => words,
+    }
+}
+
 /// What a scheduler's command prints.
 pub fn answer_of(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();

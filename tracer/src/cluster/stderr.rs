@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 const LONGEST_LINE: usize = 600;
 const MOST_WARNINGS: usize = 8;
-/// ssh and srun give the cause in one line, and their giving up in the next.
-const LAST_LINES: usize = 2;
+/// ssh and srun give the cause in one line, and their giving up in up to three more.
+const LAST_LINES: usize = 4;
 
 #[derive(Default)]
 pub struct Stderr {
@@ -70,7 +70,10 @@ mod tests {
         stderr.add(b"\r\nPermission ");
         stderr.add(b"denied");
         assert_eq!(stderr.warnings, ["w"; MOST_WARNINGS]);
-        assert_eq!(stderr.last_words().unwrap(), "x".repeat(LONGEST_LINE) + "; Permission denied");
+        assert_eq!(
+            stderr.last_words().unwrap(),
+            format!("banner; banner; {}; Permission denied", "x".repeat(LONGEST_LINE))
+        );
     }
 
     #[test]

@@ -18,7 +18,7 @@ impl Report {
         self.summary += &format!("; {hosts} could not be recorded");
         self.remarks.insert(
             0,
-            format!("if the job ran on {hosts} too, look there first: a host that is down or hangs holds up all the others"),
+            format!("the fault may lie with {hosts}: a host that is down or hangs holds up all the others"),
         );
         (self.partial, self.unreached) = (true, unreached);
     }
