@@ -48,6 +48,12 @@ pub fn enter(user: &User, subjects: &[Subject], lifetime: Duration) -> Result<()
         setrlimit(resource, limit, limit)?;
     }
     prctl::set_no_new_privs()?;
+    let permitted = caps::read(None, CapSet::Permitted)?;
+    let may_ptrace = permitted.contains(&Capability::CAP_SYS_PTRACE);
+    let mut kept = match subjects.first().and_then(Subject::open) {
+        Some(rank) if !may_ptrace => shared_with(&rank, permitted).unwrap_or_default(),
+        _ => CapsHashSet::new(),
+    };
     if geteuid().is_root() && caps::has_cap(None, CapSet::Effective, Capability::CAP_SETUID)? {
         let (uid, gid) = (Uid::from(user.uid), Gid::from(user.gid));
         prctl::set_keepcaps(true)?;
@@ -58,13 +64,20 @@ pub fn enter(user: &User, subjects: &[Subject], lifetime: Duration) -> Result<()
     prctl::set_dumpable(false)?;
 
     caps::clear(None, CapSet::Effective)?;
-    let mut kept = CapsHashSet::new();
-    if caps::has_cap(None, CapSet::Permitted, Capability::CAP_SYS_PTRACE)? && needs_ptrace(subjects)
-    {
+    if may_ptrace && needs_ptrace(subjects) {
         kept.insert(Capability::CAP_SYS_PTRACE);
     }
     caps::set(None, CapSet::Permitted, &kept)?;
     Ok(caps::set(None, CapSet::Effective, &kept)?)
+}
+
+/// Without CAP_SYS_PTRACE, as in an ordinary container, the kernel lets only the rank's equal read it.
+/// The rank gains nothing from a reader with its own capabilities, if they mean the same to both.
+fn shared_with(rank: &Handle, mut own: CapsHashSet) -> Option<CapsHashSet> {
+    let held = rank.status()?.capprm;
+    own.retain(|capability| held & capability.bitmask() != 0);
+    let theirs = fs::read_link(rank.path("ns/user")).ok()?;
+    (theirs == fs::read_link("/proc/self/ns/user").ok()?).then_some(own)
 }
 
 /// Where being the job's user is enough, the kernel keeps a reader from everybody else's memory.
