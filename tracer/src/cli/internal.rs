@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::cluster::{agent, protocol};
+use crate::cluster::{agent, protocol, route};
 use crate::lab::actors::Actor;
 use crate::probe::{nccl, worker};
 use crate::session::{collector, privilege, signals};
@@ -30,6 +30,11 @@ pub enum Internal {
     Agent,
     /// Print the number that an agent must share with its controller
     AgentProtocol,
+    /// Become the command that reaches a host
+    Apart {
+        program: String,
+        arguments: Vec<String>,
+    },
     /// Standard input says whose
     ReadStacks,
     /// Write man pages and shell completions under a `share` folder, for packages
@@ -87,6 +92,7 @@ impl Internal {
             }
             Self::Agent => agent::serve()?,
             Self::AgentProtocol => println!("{}", protocol::VERSION),
+            Self::Apart { program, arguments } => match route::become_apart(&program, &arguments)? {},
             Self::Witness => signals::witness()?,
             Self::ReadStacks => stacks::reader::serve()?,
             Self::Manuals { share } => super::manuals::write(&share)?,

@@ -4,8 +4,8 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command};
+use std::os::unix::process::ExitStatusExt;
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -47,11 +47,7 @@ impl Channel {
         let mut command = route.command();
         command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
         command.stderr(OwnedFd::from(their_errors));
-        // Without the terminal it gets no Ctrl-C, so the captures can still come back.
-        // SAFETY: setsid is async-signal-safe.
-        unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
-        let child = ends_with_this_thread(&mut command).spawn();
-        let child = child.with_context(|| format!("cannot run {}", route.program))?;
+        let child = command.spawn().with_context(|| format!("cannot run {}", route.program))?;
         let (stream, stderr) = (BufReader::new(stream), Stderr::default());
         Ok(Self { child, stream, line: Vec::new(), errors, stderr })
     }
@@ -111,16 +107,11 @@ impl Channel {
         let _ = killpg(group, Signal::SIGTERM);
         ends_within(group, GRACE);
         let _ = killpg(group, Signal::SIGKILL);
+        let _ = self.child.kill();
         ends_within(group, GRACE);
         let status = self.child.try_wait().ok().flatten().filter(|_| by_itself);
         (status.map(|status| Status::from_wait(status.into_raw())), self.stderr)
     }
-}
-
-/// So that it does not outlive a controller that is killed.
-pub fn ends_with_this_thread(command: &mut Command) -> &mut Command {
-    // SAFETY: prctl is async-signal-safe.
-    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) }
 }
 
 fn ends_within(child: Pid, patience: Duration) -> bool {

@@ -175,7 +175,7 @@ impl Visit {
         loop {
             match channel.next()? {
                 Heard::Closed => return Ok(Ending::Closed),
-                Heard::Nothing => {}
+                Heard::Nothing => self.check_silence()?,
                 Heard::Message(message) => {
                     if matches!(*message, FromHost::WantsMission) {
                         pulsed = Some(Instant::now());
@@ -185,7 +185,8 @@ impl Visit {
                     }
                 }
             }
-            self.keep_deadlines()?;
+            let is_overdue = |stopped: &Instant| stopped.elapsed() >= LONGEST_ENDING;
+            ensure!(!self.shared.stopped.get().is_some_and(is_overdue), "it did not stop sending");
             // Until the agent runs, a shell would take an order for a command.
             let Some(pulsed) = &mut pulsed else { continue };
             let mut orders = Vec::from_iter(self.orders.try_iter());
@@ -278,14 +279,17 @@ impl Visit {
     /// Returns whether the channel is still open.
     fn deliver(&self, channel: &mut Channel, mut bytes: &[u8]) -> Result<bool> {
         while !bytes.is_empty() {
-            self.keep_deadlines()?;
             let Some(taken) = channel.offer(bytes) else { return Ok(false) };
+            if taken == 0 || !matches!(self.stage(), Stage::Ready(_)) {
+                self.check_silence()?;
+            }
             bytes = &bytes[taken..];
         }
         Ok(true)
     }
 
-    fn keep_deadlines(&self) -> Result<()> {
+    /// For when the channel is idle. A thread that has itself been held up knows nothing of the host.
+    fn check_silence(&self) -> Result<()> {
         let (stage, silence) = {
             let state = self.host.state();
             (state.stage, state.heard.elapsed())
@@ -307,10 +311,6 @@ impl Visit {
                 _ => bail!("it had been silent for {silence}"),
             }
         }
-        ensure!(
-            stopped.is_none_or(|at| at.elapsed() < LONGEST_ENDING),
-            "it was still sending long after the end"
-        );
         Ok(())
     }
 }

@@ -1,12 +1,16 @@
 //! The site's own command that gives a shell on a host.
 
+use std::convert::Infallible;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::sys::signal::Signal;
 
 use super::hostlist::{self, HostName};
+use crate::session::own_program;
 
 /// For a question to the scheduler.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,11 +41,19 @@ pub struct Route {
 
 impl Route {
     pub fn command(&self) -> Command {
-        let mut command = Command::new(&self.program);
+        let mut command = own_program(&["internal", "apart", "--", &self.program]);
         command.args(&self.arguments);
         self.hidden_variables.iter().for_each(|name| _ = command.env_remove(name));
         command
     }
+}
+
+/// Becomes the program, without the terminal, whose Ctrl-C would cut its capture short, and to end
+/// with the thread that started it. `pre_exec` would do, but forking many threads stalls them all.
+pub fn become_apart(program: &str, arguments: &[String]) -> Result<Infallible> {
+    nix::unistd::setsid()?;
+    nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
+    Err(Command::new(program).args(arguments).exec()).context(format!("cannot run {program}"))
 }
 
 /// The words of `--ssh`.
@@ -111,7 +123,9 @@ pub fn with_remedy(words: String) -> String {
 pub fn answer_of(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let child = super::channel::ends_with_this_thread(child).spawn().with_context(|| {
+    // SAFETY: prctl is async-signal-safe.
+    unsafe { child.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
+    let child = child.spawn().with_context(|| {
         format!("cannot run {program}. Use a machine that has it, or name the hosts with --hosts")
     })?;
     let (deliver, output) = mpsc::channel();
