@@ -28,19 +28,26 @@ echo '@ranksnoop {"event":{"t":60000000000,"event":"end"}}'
 echo '@ranksnoop "finished"'
 "#;
 
-/// A rank of real NCCL on each host, which waits for one more that never starts.
+/// A rank of real NCCL on each host, of which a firewall keeps one from the root.
 pub fn real() {
     let (site, nodes) = (Site::new(REAL_HOSTS), usize::from(REAL_HOSTS));
     let library = nccl_library("2.21.5");
+    let rule = "add table ip t; add chain ip t in { type filter hook input priority 0; }; \
+                add rule ip t in ip saddr 192.168.77.3 drop";
+    site.lab.sh(0, &format!("nft '{rule}'"));
+    site.lab.sh(2, "echo 99 > /proc/sys/net/ipv4/tcp_syn_retries");
     let rank = |node| {
-        let program = site.lab.nccl(&library, "job", node, nodes + 1);
-        site.spawn(node, program.env("RANK", node).env("WORLD_SIZE", nodes + 1))
+        let variables = Program::train(node, nodes, &[]).variables;
+        let mut program = site.lab.nccl(&library, "job", node, nodes);
+        program.variables.extend(variables);
+        // NCCL spins while it waits, and here all hosts share the cores.
+        site.spawn(node, program.under(&["nice", "-n", "19"]))
     };
     let _ranks = Vec::from_iter((0..nodes).map(rank));
     (0..nodes).for_each(|node| site.lab.wait_for_socket(node, "LISTEN.*192.168"));
     heading(
         &format!("`attach --hosts` on {nodes} hosts with real sshd, all on this machine"),
-        &["ranksnoop", "Hosts recorded", "Seconds to start", "Seconds in all", "Peak memory, MiB"],
+        &["ranksnoop", "Hosts recorded", "Found", "Seconds to start", "In all", "Peak memory, MiB"],
     );
     for how in ["copied", "installed"] {
         let peak = site.lab.path("peak");
@@ -54,7 +61,9 @@ pub fn real() {
         let report: Value = serde_json::from_str(&output[output.find("\n{").unwrap()..]).unwrap();
         let recorded = nodes - report["unreached"].as_array().unwrap().len();
         let peak = fs::read_to_string(peak).unwrap().trim().parse::<f64>().unwrap() / 1024.0;
-        println!("| {how} | {recorded} | {start:.1} | {all:.1} | {peak:.0} |");
+        let found = report["findings"][0]["code"].as_str().unwrap_or("nothing");
+        report["unreached"].as_array().unwrap().iter().for_each(|host| eprintln!("{host}"));
+        println!("| {how} | {recorded} | {found} | {start:.1} | {all:.1} | {peak:.0} |");
         (0..nodes).for_each(|node| site.install(node));
     }
 }

@@ -244,6 +244,8 @@ impl Visit {
             }
             FromHost::Finished => return Ok(true),
         }
+        // The time that this end took, as over a slow folder, is no silence of the host's.
+        self.host.state().heard = Instant::now();
         Ok(false)
     }
 
@@ -288,7 +290,6 @@ impl Visit {
         Ok(true)
     }
 
-    /// For when the channel is idle. A thread that has itself been held up knows nothing of the host.
     fn check_silence(&self) -> Result<()> {
         let (stage, silence) = {
             let state = self.host.state();
