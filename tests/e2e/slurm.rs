@@ -1,4 +1,4 @@
-//! Real Slurm on two hosts: `srun ranksnoop run`, and the prolog and epilog for users without root.
+//! Real Slurm on two hosts: `srun ranksnoop run`, the prolog and epilog, and `attach --all-nodes`.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,6 +11,7 @@ use crate::support::{
 };
 
 const NOBODY: u32 = 65534;
+const AS_NOBODY: [&str; 4] = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
 
 struct Cluster {
     daemons: Vec<Background>,
@@ -87,6 +88,18 @@ impl Cluster {
             .under(submitter);
         self.lab.spawn(0, job.env("SLURM_CONF", self.lab.path("slurm/slurm.conf")))
     }
+
+    /// The same ranks, once rank 3 is to stall.
+    fn stalled_job(&self, submitter: &[&str]) -> Running {
+        let script = self.lab.path("slurm/training_loop.py");
+        fs::copy(in_tests("programs/training_loop.py"), &script).unwrap();
+        let (dir, python) = (self.lab.path(""), torch("python"));
+        let rank = format!("RANK=$SLURM_PROCID TMPDIR={dir} exec {python} {script} until-gate 3");
+        let mut job = self.srun(submitter, &["sh", "-c", &rank]);
+        job.wait_for("at work");
+        self.lab.open_gate();
+        job
+    }
 }
 
 #[test]
@@ -126,9 +139,8 @@ fn the_prolog_and_epilog_record_for_a_user_without_root() {
     let cluster = Cluster::start(true);
     let lab = &cluster.lab;
     lab[1].set_hosts_file("192.168.77.1 node0\n127.0.1.1 node1\n").unwrap();
-    let as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
     let linger = "\"$@\"; status=$?; until [ -e $TMPDIR/go ]; do sleep 0.1; done; exit $status";
-    let mut job = cluster.srun(&as_nobody, &["sh", "-c", linger, "sh"]);
+    let mut job = cluster.srun(&AS_NOBODY, &["sh", "-c", linger, "sh"]);
     let jobs = lab.path("slurm/jobs");
     let read_as = |uid| {
         lab[0].sh(&format!(
@@ -153,7 +165,7 @@ fn the_prolog_and_epilog_record_for_a_user_without_root() {
     let (program, folder) = (lab.path("slurm/ranksnoop"), lab.path("slurm/jobs/1"));
     let mut report = lab.spawn(
         0,
-        Program::new(&[&program, "report", "--format", "json", &folder]).under(&as_nobody),
+        Program::new(&[&program, "report", "--format", "json", &folder]).under(&AS_NOBODY),
     );
     let report = Outcome::printed_by(&mut report);
     assert_eq!(report.names("loopback-advertised", &["node1"]).is("proven").json["partial"], false);
@@ -165,7 +177,7 @@ fn the_prolog_and_epilog_record_for_a_user_without_root() {
     // A broken installation stops no job and drains no node.
     fs::remove_file(program).unwrap();
     lab[1].set_hosts_file("192.168.77.1 node0\n192.168.77.2 node1\n").unwrap();
-    cluster.srun(&as_nobody, &[]).succeeds();
+    cluster.srun(&AS_NOBODY, &[]).succeeds();
 }
 
 #[test]
@@ -181,14 +193,7 @@ fn one_command_explains_a_job_from_its_id_and_leaves_it_running() {
     };
     assert!(attach("5").ends_with(2).contains("`squeue --me` lists jobs"));
 
-    let script = format!(
-        "RANK=$SLURM_PROCID exec {} {} until-gate 3",
-        torch("python"),
-        in_tests("programs/training_loop.py")
-    );
-    let mut job = cluster.srun(&[], &["sh", "-c", &script]);
-    job.wait_for("at work");
-    lab.open_gate();
+    let job = cluster.stalled_job(&[]);
     let report = Outcome::printed_by(&mut attach("1"));
     report
         .names_ranks("rank-stalled", &["node1"], "rank 3")
@@ -206,4 +211,17 @@ fn one_command_explains_a_job_from_its_id_and_leaves_it_running() {
     assert_eq!(report.column("unreached", "host"), ["node1"]);
     assert!(!report.column("findings", "hosts").concat().contains("node0"));
     assert!(steps().starts_with("1.0\n"), "{}", job.output());
+}
+
+#[test]
+fn a_user_without_root_is_told_the_same_from_snapshots() {
+    let cluster = Cluster::start(false);
+    let (lab, _job) = (&cluster.lab, cluster.stalled_job(&AS_NOBODY));
+    lab.sh(0, &format!("install -d -o {NOBODY} {}", lab.path("captures")));
+    let mut attach = lab.attachment(&["--slurm-job", "1", "--all-nodes"]);
+    attach.arguments[0] = lab.path("slurm/ranksnoop");
+    let attach = attach.under(&AS_NOBODY).env("SLURM_CONF", lab.path("slurm/slurm.conf"));
+    Outcome::printed_by(&mut lab.spawn(0, attach))
+        .names_ranks("rank-stalled", &["node1"], "rank 3")
+        .says(&["on node0, node1: going on with snapshots alone"]);
 }

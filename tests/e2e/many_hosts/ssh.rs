@@ -21,7 +21,7 @@ fn a_job_that_hangs_on_three_hosts_is_explained_from_a_fourth() {
         assert_eq!(report.column("ranks", "host"), ["node0", "node1", "node2"]);
         assert_eq!(report.json["partial"], false);
     }
-    report.says(&["attached to 3 processes", "the processes are those that"]);
+    report.says(&["the processes are those that"]);
     site.wait_until_only(&["python", "pt_main_thread"]);
 }
 

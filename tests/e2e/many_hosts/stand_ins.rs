@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::support::{Lab, Outcome, Program, RANKSNOOP};
+use crate::support::user::{as_ada, granting};
+use crate::support::{Lab, Outcome, Program, RANKSNOOP, stored};
 
 #[test]
 fn bad_usage_names_its_remedy_and_runs_nothing() {
@@ -73,5 +74,31 @@ fn whatever_a_host_sends_is_named_and_stays_text() {
         assert!(reason.contains(phrase), "{reason}");
     }
     assert!(attach("text").ends_with(3).contains(r"escapes: \u{1b}[2J<b>denied"));
-    assert!(!attach("html").ends_with(3).contains("<b>denied"));
+    let page = attach("html").ends_with(3);
+    assert!(page.contains("Hosts not recorded") && !page.contains("<b>denied"));
+}
+
+#[test]
+fn under_sudo_the_hosts_are_reached_as_the_caller() {
+    let lab = granting("attach *");
+    let program =
+        Program::new(&["sudo", &lab.path("home/bin/ranksnoop"), "attach", "--hosts", "a"]).args(&[
+            "--ssh",
+            "sh -c 'echo $(id -un) $SSH_AUTH_SOCK'",
+            "--format",
+            "json",
+        ]);
+    let program = as_ada(&lab, program.env("SSH_AUTH_SOCK", "/agent"));
+    let report = Outcome::printed_by(&mut lab.spawn(0, program));
+    assert_eq!(report.column("unreached", "reason"), ["ada /agent"]);
+}
+
+#[test]
+fn captures_of_a_healthy_job_are_not_clean_beside_a_host_that_gave_none() {
+    let (lab, folder) = (Lab::new(1), stored::edited("format-1/healthy-torchrun", |text| text));
+    let report = || Outcome::of(&[folder.path().into()]);
+    report().is_clean();
+    let attach = Program::new(&[RANKSNOOP, "attach", "--hosts", "gpu7", "--ssh", "false", "--dir"]);
+    lab.spawn(0, attach.args(&[folder.path().to_str().unwrap()])).ends_with(3);
+    report().says(&["inconclusive: no fault was seen; gpu7 could not be recorded"]);
 }

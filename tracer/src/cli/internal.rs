@@ -92,7 +92,9 @@ impl Internal {
             }
             Self::Agent => agent::serve()?,
             Self::AgentProtocol => println!("{}", protocol::VERSION),
-            Self::Apart { program, arguments } => match route::become_apart(&program, &arguments)? {},
+            Self::Apart { program, arguments } => {
+                match route::become_apart(&program, &arguments)? {}
+            }
             Self::Witness => signals::witness()?,
             Self::ReadStacks => stacks::reader::serve()?,
             Self::Manuals { share } => super::manuals::write(&share)?,

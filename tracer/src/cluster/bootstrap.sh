@@ -21,7 +21,8 @@ unset RANK WORLD_SIZE SLURM_STEP_ID
 export NO_COLOR=1
 uid=$(id -u) || fail "it has no \`id\`. Install coreutils there"
 
-if [ "$uid" != 0 ] && sudo -n sh -c : </dev/null >/dev/null 2>&1; then
+# Asking first spares the host's log a refused command.
+if [ "$uid" != 0 ] && { sudo -n -l sh && sudo -n sh -c :; } </dev/null >/dev/null 2>&1; then
     ask script
     exec sudo -n sh -s ranksnoop
 fi

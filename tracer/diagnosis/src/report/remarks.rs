@@ -41,6 +41,7 @@ pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<S
             remarks.extend(beyond_tcp(model, *job, fate));
         }
     }
+    remarks.dedup();
     remarks
 }
 
