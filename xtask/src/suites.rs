@@ -72,6 +72,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_TORCH", install::torch(sh)?);
     sh.set_var("RANKSNOOP_TEST_PYTHONS", env::join_paths(pythons(sh, full)?)?);
     sh.set_var("RANKSNOOP_TEST_NAME_SERVICES", name_services(sh)?);
+    sh.set_var("RANKSNOOP_TEST_SSHD", sshd(sh)?);
     let rehearse = (full || arguments.iter().any(|argument| argument.contains("rehearsal")))
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
@@ -81,6 +82,15 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     if full || !arguments.is_empty() {
         sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
         sh.set_var("RANKSNOOP_TEST_RCCL", guest::rccl(sh)?);
+    }
+    let mut skipped = Vec::from_iter((!rehearse).then_some(NO_REHEARSAL));
+    if (full || arguments.iter().any(|argument| argument.contains("kubernetes")))
+        && install::on_path("micromamba")
+    {
+        sh.set_var("RANKSNOOP_TEST_KUBERNETES", env::join_paths(kubernetes(sh)?)?);
+    } else {
+        eprintln!("skipped: real Kubernetes, which needs --full and micromamba");
+        skipped.push("--skip=kubernetes::");
     }
 
     eprintln!(
@@ -103,7 +113,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .iter()
         .filter(|_| !full && arguments.is_empty())
         .map(|suite| format!("--skip={suite}::"))
-        .chain((!rehearse).then(|| NO_REHEARSAL.into()));
+        .chain(skipped.into_iter().map(String::from));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
         .run()?)
 }
@@ -123,10 +133,33 @@ fn pythons(sh: &Shell, full: bool) -> Result<Vec<PathBuf>> {
 /// ufw and firewalld, only unpacked, since installing them would enable their services.
 fn firewall_frontends(sh: &Shell) -> Result<PathBuf> {
     install::debian(sh, &["dbus-daemon", "dbus-system-bus-common", "python3-dbus", "python3-gi"])?;
-    install::once(sh, "firewall-frontends", |dir| {
+    unpacked(
+        sh,
+        "firewall-frontends",
+        &["firewalld", "python3-firewall", "python3-nftables", "ufw"],
+    )
+}
+
+/// The same for OpenSSH's server.
+pub fn sshd(sh: &Shell) -> Result<PathBuf> {
+    install::debian(sh, &["libwrap0", "openssh-client"])?;
+    unpacked(sh, "sshd", &["openssh-server"])
+}
+
+/// Kubernetes's own programs, and a container runtime with its network plugins.
+fn kubernetes(sh: &Shell) -> Result<[PathBuf; 2]> {
+    install::debian(sh, &["libseccomp2", "openssl"])?;
+    let programs =
+        ["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34", "etcd"];
+    let runtime = ["containerd", "containernetworking-plugins", "runc"];
+    Ok([install::conda(sh, "kubernetes", &programs)?, unpacked(sh, "containerd", &runtime)?])
+}
+
+fn unpacked(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    install::once(sh, name, |dir| {
         let debs = sh.create_temp_dir()?;
         let _inside = sh.push_dir(debs.path());
-        cmd!(sh, "apt-get download -qq firewalld python3-firewall python3-nftables ufw").run()?;
+        cmd!(sh, "apt-get download -qq {packages...}").run()?;
         for deb in sh.read_dir(".")? {
             cmd!(sh, "dpkg -x {deb} {dir}").run()?;
         }
