@@ -160,7 +160,9 @@ fn report_bytes(stream: &Stream, flow: &mut Flow, address: u64, length: u64) {
     if length == 0 {
         return;
     }
-    if stream.offset == 0 && (flow.sent == 0 || flow.received == 0) && opens_store(address, length)
+    let speaks_first = flow.sent == 0 || flow.received == 0;
+    if stream.offset == 0
+        && (speaks_first && opens_store(address, length) || opens_http2(address, length))
     {
         flow.followed = 1;
     }
@@ -171,6 +173,12 @@ fn report_bytes(stream: &Stream, flow: &mut Flow, address: u64, length: u64) {
     }
 }
 
+/// JAX's coordinator speaks gRPC. The recorder takes the mark off again for any other service.
+#[inline(always)]
+fn opens_http2(address: u64, length: u64) -> bool {
+    length >= 8 && user::<u64>(address) == u64::from_le_bytes(*b"PRI * HT")
+}
+
 /// Whether a connection's first bytes could be a TCPStore request: an opcode, then nothing, the
 /// magic or a short length. The recorder takes the mark off again where they are not.
 #[inline(always)]
@@ -179,7 +187,9 @@ fn opens_store(address: u64, length: u64) -> bool {
     user::<u8>(address) <= 8
         && match length {
             1 => true,
-            2..5 => false,
+            // PaddlePaddle's ADD.
+            4 => user::<u32>(address) == 0,
+            2..4 => false,
             _ => matches!(user(address + 1), VALIDATE_MAGIC | 1..1024),
         }
 }

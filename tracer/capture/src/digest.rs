@@ -241,6 +241,9 @@ fn is_about_a_group(message: &Message) -> bool {
             | Message::NcclCheckIn { .. }
             | Message::NcclAddress { .. }
             | Message::GlooHello
+            | Message::JaxRegister
+            | Message::JaxProcess { .. }
+            | Message::JaxJoined
             | Message::StoreValue { .. }
     )
 }

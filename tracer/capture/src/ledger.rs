@@ -21,6 +21,8 @@ pub struct Communicator {
 pub enum Library {
     Gloo,
     Nccl,
+    /// It has addresses, and no ledger.
+    Mpi,
 }
 
 /// What is the same on every rank of one communicator.

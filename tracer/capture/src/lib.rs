@@ -6,6 +6,7 @@
 mod digest;
 mod files;
 pub mod firewall;
+mod framework;
 mod host;
 mod ledger;
 mod lookup;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::digest::{Digest, Retired};
 pub use self::files::{Extent, Loaded, Unread, is_capture, load, load_counting};
+pub use self::framework::Framework;
 pub use self::host::*;
 pub use self::ledger::*;
 pub use self::lookup::*;

@@ -56,6 +56,14 @@ pub enum Message {
     StoreArrivals {
         count: u64,
     },
+    /// A JAX process asks to join. Its coordinator answers once all have.
+    JaxRegister,
+    /// The client's `process_id`.
+    JaxProcess {
+        id: Rank,
+    },
+    /// The client's next call, which shows that it has been answered.
+    JaxJoined,
     /// What a client asked a web proxy for. Only hosts that may be the job's are kept.
     ProxyRequest {
         host: String,

@@ -5,12 +5,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId};
+use super::{Framework, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId};
 
 /// Each launcher's variables for the rank, the world size and the local rank. torchrun comes
 /// first and Slurm last, because each may run inside the next.
-pub const LAUNCHERS: [[&str; 3]; 4] = [
+pub const LAUNCHERS: [[&str; 3]; 5] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+    ["PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     // Not SLURM_NTASKS, which a batch script has too although it is only one process.
@@ -45,7 +46,7 @@ pub struct ProcessFacts {
     /// Allow-listed settings from nccl.conf or rccl.conf that the environment does not override.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub nccl_conf: BTreeMap<String, FileSetting>,
-    /// torchrun's allow-listed options, as `rdzv-endpoint`.
+    /// A launcher's allow-listed options, under torchrun's names for them, as `rdzv-endpoint`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub flags: BTreeMap<String, String>,
     /// `None` until they have been looked at, which is once it uses a socket.
@@ -59,6 +60,11 @@ pub struct ProcessFacts {
 pub struct Libraries {
     pub nccl: Option<NcclLibrary>,
     pub torch: bool,
+    /// As `2.4.1`, where its package says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub torch_version: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub frameworks: Vec<Framework>,
     pub verbs: bool,
     /// There is a verbs device in its /dev.
     pub verbs_device: bool,
@@ -113,17 +119,29 @@ impl ProcessFacts {
         let place =
             |text, usual| host_and_port(text).map(|(host, port)| (host, port.unwrap_or(usual)));
         let by_flags = || match (flag("rdzv-endpoint"), flag("master-addr")) {
+            (Some(endpoint), _) if self.launcher() == Some(Framework::Ray) => place(endpoint, 6379),
             (Some(endpoint), _) => place(endpoint, 29400),
             (_, Some(host)) => Some((host, flag("master-port").unwrap_or("29500").parse().ok()?)),
             _ => None,
         };
         let master =
             || Some((self.variable("MASTER_ADDR")?, self.variable("MASTER_PORT")?.parse().ok()?));
-        by_flags().or_else(master).or_else(|| place(self.variable("NCCL_COMM_ID")?, 0))
+        let endpoints = ["PADDLE_MASTER", "JAX_COORDINATOR_ADDRESS", "NCCL_COMM_ID"];
+        let endpoint = || endpoints.into_iter().find_map(|name| place(self.variable(name)?, 0));
+        by_flags().or_else(master).or_else(endpoint)
+    }
+
+    /// The stack whose launcher it is by name.
+    pub fn launcher(&self) -> Option<Framework> {
+        Framework::of_script(self.script.as_deref()?)
     }
 
     pub fn is_torchrun(&self) -> bool {
-        self.script.as_deref().is_some_and(is_torchrun)
+        self.launcher() == Some(Framework::Torchrun)
+    }
+
+    pub fn has(&self, framework: Framework) -> bool {
+        self.libraries.as_ref().is_some_and(|found| found.frameworks.contains(&framework))
     }
 
     /// Its rank and the world size, if any launcher's variables give them.
@@ -131,10 +149,6 @@ impl ProcessFacts {
         let number = |name| self.variable(name)?.parse().ok();
         LAUNCHERS.into_iter().find_map(|[rank, size, _]| Some((Rank(number(rank)?), number(size))))
     }
-}
-
-pub fn is_torchrun(script: &str) -> bool {
-    matches!(script, "torchrun" | "torch.distributed.run" | "torch.distributed.launch")
 }
 
 /// `host`, `host:port`, an IPv6 address or `[address]:port`. `None` if the port is no port.

@@ -9,6 +9,9 @@ pub enum Protocol {
     /// Releases before 2.16 do not say what a connection is for.
     Nccl(Option<NcclChannel>),
     Gloo,
+    /// An MPI library's own connections between ranks.
+    Mpi,
+    /// Where ranks meet: a TCPStore, or JAX's coordinator.
     Store,
     Foreign(String),
     Unknown,
@@ -23,14 +26,14 @@ impl Protocol {
             Message::NcclHello { channel, .. } => Self::Nccl(Some(*channel)),
             Message::NcclCheckIn { .. } | Message::NcclAddress { .. } => Self::BOOTSTRAP,
             Message::GlooHello => Self::Gloo,
-            Message::StoreRequest { .. } => Self::Store,
+            Message::StoreRequest { .. } | Message::JaxRegister => Self::Store,
             Message::Foreign { protocol } => Self::Foreign(protocol.clone()),
             _ => return None,
         })
     }
 
     pub fn is_training(&self) -> bool {
-        matches!(self, Self::Nccl(_) | Self::Gloo | Self::Store)
+        matches!(self, Self::Nccl(_) | Self::Gloo | Self::Mpi | Self::Store)
     }
 }
 
@@ -40,6 +43,7 @@ impl fmt::Display for Protocol {
             Self::Nccl(None) => "nccl",
             Self::Nccl(Some(channel)) => channel.protocol(),
             Self::Gloo => "gloo",
+            Self::Mpi => "mpi",
             Self::Store => "tcpstore",
             Self::Foreign(name) => name,
             Self::Unknown => "unknown",
@@ -48,10 +52,12 @@ impl fmt::Display for Protocol {
 }
 
 impl crate::Library {
+    /// MPI's is Open MPI's.
     pub fn interface_variable(self) -> &'static str {
         match self {
             Self::Gloo => "GLOO_SOCKET_IFNAME",
             Self::Nccl => "NCCL_SOCKET_IFNAME",
+            Self::Mpi => "OMPI_MCA_btl_tcp_if_include",
         }
     }
 
@@ -59,12 +65,17 @@ impl crate::Library {
         match self {
             Self::Gloo => "a Gloo group",
             Self::Nccl => "an NCCL communicator",
+            Self::Mpi => "MPI_COMM_WORLD",
         }
     }
 }
 
 impl fmt::Display for crate::Library {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Gloo { "Gloo" } else { "NCCL" })
+        f.write_str(match self {
+            Self::Gloo => "Gloo",
+            Self::Nccl => "NCCL",
+            Self::Mpi => "MPI",
+        })
     }
 }

@@ -57,6 +57,8 @@ pub enum ThreadState {
     Sleeping,
     /// In a read, a poll or another wait for a socket, a pipe or a child.
     Blocked,
+    /// In a read of the descriptor that MPI's launcher gave it, as `MPI_Init` is until all have called it.
+    OnLauncher,
     DiskWait,
     /// By a signal, a debugger or a freezer.
     Stopped,

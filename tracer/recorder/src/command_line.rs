@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::settings::{LONGEST_VALUE, without_credentials};
-use ranksnoop_capture::is_torchrun;
+use ranksnoop_capture::Framework;
 
 /// Python's options that take no value.
 const PYTHON_SWITCHES: &str = "bBdEiIOPqRsStuvx";
@@ -66,14 +66,56 @@ fn python(cmdline: &str) -> Option<(&str, impl Iterator<Item = &str>)> {
     (plausible && !name.is_empty() && !name.starts_with('-')).then_some((name, arguments))
 }
 
-/// torchrun's own options, if that is what runs. Those after its script are the script's, and each
-/// has a variable for its default, as `PET_NNODES`.
-pub fn torchrun_flags(cmdline: &str, environ: &str) -> BTreeMap<String, String> {
+/// A launcher's own options, if one runs. Those after its script are the script's.
+pub fn launcher_flags(cmdline: &str, environ: &str) -> BTreeMap<String, String> {
+    let Some((script, arguments)) = python(cmdline) else { return BTreeMap::new() };
+    // Each option, and torchrun's name for it.
+    let known: &[_] = match Framework::of_script(script) {
+        Some(Framework::Torchrun) => return torchrun_flags(arguments, environ),
+        Some(Framework::Accelerate) => &[
+            ("main-process-ip", "master-addr"),
+            ("main-process-port", "master-port"),
+            ("num-machines", "nnodes"),
+            ("machine-rank", "node-rank"),
+        ],
+        Some(Framework::DeepSpeed) => {
+            &[("master-addr", "master-addr"), ("master-port", "master-port")]
+        }
+        Some(Framework::Paddle) => &[("master", "rdzv-endpoint"), ("nnodes", "nnodes")],
+        Some(Framework::Ray) => &[("address", "rdzv-endpoint"), ("port", "master-port")],
+        _ => &[],
+    };
+    flags_before_script(arguments, known)
+}
+
+/// For launchers with too many options to list. Only an address or a number is kept, since what is
+/// taken for the launcher's could be the option of a script that has no `.py`.
+fn flags_before_script<'a>(
+    arguments: impl Iterator<Item = &'a str>,
+    known: &[(&str, &str)],
+) -> BTreeMap<String, String> {
+    let is_script =
+        |argument: &&str| argument.ends_with(".py") || ["-m", "--module", "--"].contains(argument);
+    let words = arguments.take_while(|argument| !is_script(argument));
+    let words: Vec<_> = words.flat_map(|argument| argument.splitn(2, '=')).collect();
+    let flag = |pair: &[&str]| {
+        let name = pair[0].strip_prefix("--")?.replace('_', "-");
+        let (_, kept) = known.iter().find(|(own, _)| *own == name)?;
+        let value = without_credentials(pair[1]);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || ".:-_[]".contains(c);
+        (value.len() <= LONGEST_VALUE && value != "auto" && value.chars().all(is_plain))
+            .then(|| (kept.to_string(), value.into()))
+    };
+    words.windows(2).filter_map(flag).collect()
+}
+
+/// Each has a variable for its default, as `PET_NNODES`.
+fn torchrun_flags<'a>(
+    mut arguments: impl Iterator<Item = &'a str>,
+    environ: &str,
+) -> BTreeMap<String, String> {
     let kept = |value| without_credentials(value).chars().take(LONGEST_VALUE).collect();
     let mut flags = BTreeMap::new();
-    let Some((_, mut arguments)) = python(cmdline).filter(|(script, _)| is_torchrun(script)) else {
-        return flags;
-    };
     for name in KEPT_FLAGS {
         let variable = format!("PET_{}", name.to_uppercase().replace('-', "_"));
         flags.extend(
@@ -148,6 +190,19 @@ mod tests {
     }
 
     #[test]
+    fn other_launchers_flags_take_torchruns_names() {
+        let expected = [("master-addr".into(), "head".into()), ("nnodes".into(), "3".into())];
+        let line = "python /bin/accelerate launch --multi_gpu --main_process_ip=head --num-machines 3 \
+            --token secret t.py --main_process_port secret";
+        assert_eq!(launcher_flags(&cmdline(line), ""), expected.into());
+        let line = "python ray start --redis-password secret --address ray://ada:secret@head:1";
+        assert_eq!(
+            launcher_flags(&cmdline(line), ""),
+            [("rdzv-endpoint".into(), "head:1".into())].into()
+        );
+    }
+
+    #[test]
     fn only_torchruns_own_flags_pass() {
         let expected = [("nnodes".into(), "2".into()), ("rdzv-endpoint".into(), "head:1".into())];
         for line in [
@@ -155,13 +210,13 @@ mod tests {
             "python -mtorch.distributed.run --nnode 2 -r 3 --new=1 --rdzv-e head:1 --newer t.py --master-addr secret",
         ] {
             assert_eq!(
-                torchrun_flags(&cmdline(line), "PET_NNODES=9\0"),
+                launcher_flags(&cmdline(line), "PET_NNODES=9\0"),
                 expected.clone().into(),
                 "{line}"
             );
         }
-        assert!(torchrun_flags(&cmdline("python t.py torchrun --nnodes secret"), "").is_empty());
+        assert!(launcher_flags(&cmdline("python t.py torchrun --nnodes secret"), "").is_empty());
         let environ = "PET_NNODES=2\0PET_RDZV_ENDPOINT=head:1\0PET_RDZV_ID=secret\0";
-        assert_eq!(torchrun_flags(&cmdline("python torchrun t.py"), environ), expected.into());
+        assert_eq!(launcher_flags(&cmdline("python torchrun t.py"), environ), expected.into());
     }
 }

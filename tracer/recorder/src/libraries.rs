@@ -12,7 +12,7 @@ use super::elf::Elf;
 use super::job_files::Root;
 use super::proc::Handle;
 use super::settings;
-use ranksnoop_capture::{FileSetting, Libraries, NcclLibrary, ProcessId, Vendor};
+use ranksnoop_capture::{FileSetting, Framework, Libraries, NcclLibrary, ProcessId, Vendor};
 
 /// It follows an N or an R, and from ROCm 6.2 on it is followed by [`SEPARATOR`].
 const BANNER: &[u8] = b"CCL version ";
@@ -105,6 +105,20 @@ pub fn is_torch(path: &str) -> bool {
     is_named(path, "libtorch_cpu.so")
 }
 
+pub fn framework(path: &str) -> Option<Framework> {
+    Framework::of_library(path.rsplit('/').next()?)
+}
+
+/// From the file that lies beside PyTorch's extension module.
+fn torch_version(root: &Root, paths: &BTreeSet<String>) -> Option<String> {
+    let (site, _) = paths.iter().find_map(|path| path.split_once("/torch/_C."))?;
+    let text = root.read(&format!("{site}/torch/version.py"))?;
+    let (_, quoted) = text.split_once("__version__ = ")?;
+    let number = quoted.get(1..)?.split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
+    Some(number.trim_end_matches('.').into())
+        .filter(|_| (1..=LONGEST_VERSION).contains(&number.len()))
+}
+
 /// `versions` remembers files by device and inode. `None` if the process has gone.
 fn inspect(
     process: &Handle,
@@ -138,6 +152,10 @@ fn inspect(
     let libraries = Libraries {
         nccl,
         torch: paths.iter().any(|path| is_torch(path)),
+        torch_version: torch_version(&root, &paths),
+        frameworks: Vec::from_iter(BTreeSet::from_iter(
+            paths.iter().filter_map(|path| framework(path)),
+        )),
         verbs: paths.iter().any(|path| is_named(path, "libibverbs.so")),
         verbs_device: root.list("/dev/infiniband").iter().any(|name| name.starts_with("uverbs")),
     };

@@ -181,7 +181,7 @@ fn complete(facts: &mut ProcessFacts, process: &Handle) {
             settings::from_environ(&environ, Root::of(process).ok().as_ref(), Vendor::Nvidia);
         facts.environment = Some(settings.environment);
         facts.nccl_conf = settings.nccl_conf;
-        facts.flags = command_line::torchrun_flags(&cmdline, &environ);
+        facts.flags = command_line::launcher_flags(&cmdline, &environ);
     }
 }
 

@@ -9,8 +9,8 @@ use std::net::SocketAddr;
 use foldhash::HashMap;
 
 use ranksnoop_capture::{
-    Activity, Body, Change, Event, HostTime, Lookup, Netns, ProcessFacts, ProcessId, SocketId,
-    TcpState, hands_off,
+    Activity, Body, Change, Event, HostTime, LAUNCHERS, Lookup, Netns, ProcessFacts, ProcessId,
+    SocketId, TcpState, hands_off,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -332,7 +332,12 @@ impl Scope {
 
 /// A rank that never opens a socket, or a program that takes the job out of sight.
 fn matters_without_sockets(facts: &ProcessFacts) -> bool {
-    facts.launch.is_some() && (facts.variable("RANK").is_some() || hands_off(&facts.name))
+    // Every command of a batch script has Slurm's.
+    let is_named = LAUNCHERS
+        .iter()
+        .any(|[rank, ..]| !rank.starts_with("SLURM") && facts.variable(rank).is_some())
+        || facts.variable("NODE_RANK").is_some() && facts.script.is_some();
+    facts.launch.is_some() && (is_named || facts.launcher().is_some() || hands_off(&facts.name))
 }
 
 impl Trail {

@@ -13,7 +13,7 @@ use super::client::Client;
 use super::proc::{self, Handle};
 use super::protocol::Selection;
 use super::{command_line, libraries};
-use ranksnoop_capture::Pid;
+use ranksnoop_capture::{Framework, LAUNCHERS, Pid};
 
 /// A process is looked at each time for this long, since it loads its libraries as it starts.
 const YOUNG: Duration = Duration::from_secs(30);
@@ -110,7 +110,7 @@ pub fn is_cgroup(path: &Path) -> bool {
     })
 }
 
-/// Whether a launcher gave it a rank, it is torchrun, or it has loaded PyTorch or NCCL.
+/// Whether a launcher gave it a rank, it is one, or it has loaded a library that trains.
 fn trains(process: &Handle, slurm_job: Option<&str>) -> bool {
     let read = |file| process.text(file).unwrap_or_default();
     let environ = read("environ");
@@ -118,12 +118,15 @@ fn trains(process: &Handle, slurm_job: Option<&str>) -> bool {
     if slurm_job.is_some() && variable("SLURM_JOB_ID") != slurm_job {
         return false;
     }
-    let ranked = variable("RANK").and(variable("WORLD_SIZE")).is_some();
+    let mut launchers = LAUNCHERS.iter().filter(|[rank, ..]| !rank.starts_with("SLURM"));
+    let ranked = launchers.any(|[rank, size, _]| variable(rank).and(variable(size)).is_some());
     ranked
         || slurm_job.and(variable("SLURM_STEP_ID")).is_some()
         || command_line::script(&read("cmdline"))
-            .is_some_and(|script| ranksnoop_capture::is_torchrun(&script))
-        || libraries::mapped(process)
-            .iter()
-            .any(|path| libraries::is_nccl(path) || libraries::is_torch(path))
+            .is_some_and(|script| Framework::of_script(&script).is_some())
+        || libraries::mapped(process).iter().any(|path| {
+            libraries::is_nccl(path)
+                || libraries::is_torch(path)
+                || libraries::framework(path).is_some()
+        })
 }

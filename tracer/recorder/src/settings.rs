@@ -6,8 +6,10 @@ use super::job_files::Root;
 use ranksnoop_capture::{FileSetting, Vendor};
 
 const ALLOWED: &[&str] = &[
+    "CROSS_RANK",
     "GLOO_SOCKET_IFNAME",
     "GROUP_RANK",
+    "JAX_COORDINATOR_ADDRESS",
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
     "MASTER_ADDR",
@@ -23,8 +25,15 @@ const ALLOWED: &[&str] = &[
     "NCCL_SOCKET_FAMILY",
     "NCCL_SOCKET_IFNAME",
     "NCCL_SOCKET_NTHREADS",
+    "NODE_RANK",
     "OMPI_COMM_WORLD_RANK",
     "OMPI_COMM_WORLD_SIZE",
+    "OMPI_MCA_btl_tcp_if_exclude",
+    "OMPI_MCA_btl_tcp_if_include",
+    "OMPI_MCA_btl_tcp_port_min_v4",
+    "PADDLE_MASTER",
+    "PADDLE_TRAINERS_NUM",
+    "PADDLE_TRAINER_ID",
     "PMIX_NAMESPACE",
     "PMI_RANK",
     "PMI_SIZE",
@@ -40,6 +49,7 @@ const ALLOWED: &[&str] = &[
     "SLURM_STEP_ID",
     "SLURM_STEP_NUM_TASKS",
     "TORCHELASTIC_RESTART_COUNT",
+    "UCX_NET_DEVICES",
     "WORLD_SIZE",
 ];
 /// In either case of letters. Only the proxy's host and port are kept.

@@ -124,7 +124,14 @@ impl Host {
 
     /// What `ip` takes after `netns`.
     pub fn netns_path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.namespaces[0].as_raw_fd())
+        let [network, ..] = self.namespace_paths();
+        network
+    }
+
+    /// Of its network, host name and mounts.
+    pub fn namespace_paths(&self) -> [String; 3] {
+        let path = |file: &File| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        self.namespaces.each_ref().map(path)
     }
 
     pub fn set_hosts_file(&self, lines: &str) -> io::Result<()> {

@@ -13,6 +13,9 @@ pub fn describe(message: &Message) -> Option<String> {
         }
         Message::NcclAddress { address } => format!("NCCL address {address}"),
         Message::GlooHello => "Gloo hello".into(),
+        Message::JaxRegister => "JAX registration".into(),
+        Message::JaxProcess { id } => format!("JAX process {id}"),
+        Message::JaxJoined => "JAX joined".into(),
         Message::StoreRequest { op, keys, key_count } => {
             let more = (*key_count as usize)
                 .checked_sub(keys.len())

@@ -131,7 +131,7 @@ structs! {
     SocketProgram { kind: Vocabulary, name: Label, count }
 
 
-    Libraries { nccl, torch, verbs, verbs_device }
+    Libraries { nccl, torch, torch_version: Vocabulary, frameworks, verbs, verbs_device }
     NcclLibrary { path: File, version: Vocabulary, vendor }
     Threads { name: Program, count, doing: Vocabulary, socket }
 
@@ -213,6 +213,9 @@ enums! {
         StoreReply { op, key: Key, found }
         StoreValue { key: AddressKey, stored, value }
         StoreClient { pid }
+        JaxRegister
+        JaxProcess { id }
+        JaxJoined
         StoreArrivals { count }
         ProxyRequest { host: Hosts, port }
         ProxyStatus { status }
@@ -258,7 +261,7 @@ kept! {
     Errno, HostTime, LaunchId, Netns, Pid, ProcessId, Rank, Signal, SocketId,
     Action, Depth, Direction, FailedCall, LossStage, NcclChannel, Question, Resolution, StoreOp,
     TcpState, i32, Activity, Call, Closing, CommunicatorId, Exchange, Library, ThreadState,
-    NameService, Vendor, CtState, End, Hook, Policy, Tool
+    Framework, NameService, Vendor, CtState, End, Hook, Policy, Tool
 }
 
 impl Fields for ProcessFacts {
@@ -309,11 +312,11 @@ impl Fields for Frame {
 fn kind_of_setting(name: &str) -> Kind {
     let name = name.to_ascii_lowercase();
     let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-    if ends_with(&["addr", "comm_id", "endpoint", "_proxy"]) {
+    if ends_with(&["addr", "_address", "comm_id", "endpoint", "_master", "_proxy"]) {
         Kind::Hosts
     } else if ends_with(&["_job_id", "_namespace"]) {
         Kind::JobId
-    } else if ends_with(&["_ifname"]) {
+    } else if ends_with(&["_ifname", "_if_include", "_if_exclude", "_net_devices"]) {
         Kind::Label
     } else if ends_with(&["nccl_net", "_family", "_hca", "-backend"]) {
         Kind::Vocabulary

@@ -5,11 +5,11 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use crate::{hands_off, is_torchrun};
+use crate::{Framework, hands_off};
 
 /// Names of programs and threads that every site has, and that rules or readers rely on.
-const PUBLIC_PROGRAMS: &str = "accelerate audit bash command cuda-EvtHandlr dash deepspeed env exe \
-    gloo_tcp_loop mpiexec mpirun probe pt_autograd pt_data_pin pt_data_worker pt_elastic \
+const PUBLIC_PROGRAMS: &str = "audit bash command cuda-EvtHandlr dash env exe gcs_server \
+    gloo_tcp_loop mpiexec mpirun orted probe prted raylet pt_autograd pt_data_pin pt_data_worker pt_elastic \
     pt_gloo_runloop pt_main_thread pt_nccl_heartbt pt_nccl_watchdg pt_tcpstore pt_tcpstore_uv \
     ranksnoop sh slurmstepd timeout unknown zsh";
 /// The parts of store keys that PyTorch itself chooses.
@@ -82,7 +82,8 @@ impl JobNames {
     pub fn program(&mut self, name: &str) -> String {
         let is_listed =
             PUBLIC_PROGRAMS.split(' ').any(|public| public == name) || NAMELESS.contains(&name);
-        if is_listed || is_torchrun(name) || hands_off(name) || PYTHON.is_match(name) {
+        let is_launcher = Framework::of_script(name).is_some() || hands_off(name);
+        if is_listed || is_launcher || PYTHON.is_match(name) {
             return name.into();
         }
         let extension = [".py", ".sh"].into_iter().find(|known| name.ends_with(known));

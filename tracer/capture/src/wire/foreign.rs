@@ -27,6 +27,10 @@ pub fn label(bytes: &[u8]) -> Option<Message> {
     Some(Message::Foreign { protocol: protocol.into() })
 }
 
+pub fn is_http2(message: &Message) -> bool {
+    matches!(message, Message::Foreign { protocol } if protocol == "http2")
+}
+
 /// The destination in a request line that is meant for a proxy.
 pub fn proxy_request(bytes: &[u8]) -> Option<Message> {
     let mut words = bytes.split(|byte| *byte == b' ').map(str::from_utf8);

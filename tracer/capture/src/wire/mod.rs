@@ -3,6 +3,7 @@
 pub mod dns;
 mod foreign;
 mod gloo;
+mod jax;
 pub mod name_services;
 pub mod nccl;
 mod store;
@@ -53,6 +54,8 @@ enum Phase {
     /// Counts the messages already given out of an opening that is still incomplete.
     Opening(usize),
     Store(store::Session),
+    /// HTTP/2, which may be a call of JAX's coordinator.
+    Grpc(jax::Session),
     Done,
 }
 
@@ -72,11 +75,15 @@ impl Conversation {
         if side == Side::Server && !std::mem::replace(&mut self.server_examined, true) {
             messages.extend(foreign::label(chunk.bytes).filter(|_| chunk.offset == 0));
             messages.extend(foreign::proxy_status(chunk.bytes).filter(|_| self.asked_proxy));
-            if !messages.is_empty() {
+            // A gRPC server does not wait for its client to speak.
+            let may_be_jax = messages.iter().all(foreign::is_http2)
+                && matches!(self.phase, Phase::Opening(_) | Phase::Grpc(_));
+            if !messages.is_empty() && !may_be_jax {
                 self.phase = Phase::Done;
             }
         }
         match (&self.phase, side) {
+            (Phase::Grpc(_), _) => {}
             (Phase::Done, _) | (Phase::Opening(_), Side::Server) => return messages,
             (_, Side::Client) => self.client.push(chunk),
             (_, Side::Server) => self.server.push(chunk),
@@ -87,6 +94,11 @@ impl Conversation {
         }
         if let Phase::Store(session) = &mut self.phase {
             session.advance(&mut self.client, &mut self.server, self.repeats, &mut messages);
+        }
+        if let Phase::Grpc(session) = &mut self.phase
+            && !session.feed(side, chunk, &mut messages)
+        {
+            self.phase = Phase::Done;
         }
         if self.is_done() {
             (self.client, self.server) = Default::default();
@@ -111,10 +123,14 @@ impl Conversation {
             }
             None => nccl::opening(bytes),
         };
-        let count = found.len();
+        let (count, is_http2) = (found.len(), found.iter().any(foreign::is_http2));
         messages.extend(found.into_iter().skip(given));
         let hopeless = self.client.end() >= OPENING_BYTES && !matches!(store, Err(Short::NotYet));
-        if complete || hopeless { Phase::Done } else { Phase::Opening(count) }
+        match complete || hopeless {
+            _ if is_http2 => Phase::Grpc(jax::Session::default()),
+            true => Phase::Done,
+            false => Phase::Opening(count),
+        }
     }
 }
 

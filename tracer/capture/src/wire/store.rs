@@ -1,4 +1,4 @@
-//! PyTorch's TCPStore. Requests have no overall length, so decoding starts at a boundary.
+//! PyTorch's TCPStore, and PaddlePaddle's. Requests have no overall length, so decoding starts at a boundary.
 //!
 //! Keys are kept. Values are dropped, but for the few that say where to connect.
 
@@ -20,9 +20,20 @@ const MOST_UNANSWERED: usize = 64;
 /// A message equal to one of this many before it is a poll, and is not repeated.
 const POLL_MEMORY: usize = 16;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Dialect {
+    /// PyTorch from 2.2, which opens with VALIDATE.
+    Validating,
+    /// 2.1, whose opcodes are one lower. Earlier releases pass for it until they delete a key.
+    Early,
+    /// Up to 2.0, where 7 is WATCH_KEY and 8 is DELETE_KEY.
+    Watching,
+    /// Opcodes and statuses have four bytes, and a request has one key.
+    Paddle,
+}
+
 pub struct Session {
-    /// Before VALIDATE existed, every opcode was one lower.
-    opcode_shift: u8,
+    dialect: Dialect,
     unanswered: VecDeque<(StoreOp, Vec<String>)>,
     recent: VecDeque<Message>,
     asking: Progress,
@@ -47,17 +58,21 @@ struct Request {
 
 impl Session {
     pub fn recognise(client: &Stream) -> Result<Self, Short> {
-        let greets = client.start().get(..2).ok_or(Short::NotYet)? == [0, MAGIC as u8];
-        let opcode_shift = u8::from(!greets);
+        let dialect = match *client.start() {
+            [] | [_] => return Err(Short::NotYet),
+            [0, first, ..] if first == MAGIC as u8 => Dialect::Validating,
+            [0, 0, ..] => Dialect::Paddle,
+            _ => Dialect::Early,
+        };
         let mut progress = Progress::default();
-        let keys = match request(&mut client.cursor(), opcode_shift, &mut progress) {
+        let keys = match request(&mut client.cursor(), dialect, &mut progress) {
             Err(Short::NotYet) if !progress.keys.is_empty() => progress.keys,
             first => first?.keys,
         };
         let store_key = |key: &String| key.starts_with('/') || key == ARRIVALS_KEY;
-        if greets || keys.first().is_some_and(store_key) {
+        if dialect == Dialect::Validating || keys.first().is_some_and(store_key) {
             Ok(Self {
-                opcode_shift,
+                dialect,
                 unanswered: VecDeque::new(),
                 recent: VecDeque::new(),
                 asking: Progress::default(),
@@ -76,6 +91,11 @@ impl Session {
         repeats: bool,
         out: &mut Vec<Message>,
     ) {
+        // An APPEND has a value after its key, and no reply.
+        let is_answered = self.unanswered.is_empty() && server.cursor().skip(1).is_ok();
+        if self.dialect == Dialect::Early && is_answered && client.cursor().array() == Ok([8]) {
+            self.dialect = Dialect::Watching;
+        }
         let mut found = Vec::new();
         let in_step = self.requests(client, &mut found) == Short::NotYet
             && self.replies(server, &mut found) == Short::NotYet
@@ -111,7 +131,7 @@ impl Session {
     fn requests(&mut self, client: &mut Stream, out: &mut Vec<Message>) -> Short {
         loop {
             let mut cursor = client.cursor();
-            let next = request(&mut cursor, self.opcode_shift, &mut self.asking);
+            let next = request(&mut cursor, self.dialect, &mut self.asking);
             let Request { op, keys, stored } = match next {
                 Ok(request) => request,
                 Err(short) => return short,
@@ -130,7 +150,8 @@ impl Session {
     fn replies(&mut self, server: &mut Stream, out: &mut Vec<Message>) -> Short {
         while let Some((op, keys)) = self.unanswered.front() {
             let mut cursor = server.cursor();
-            let (found, fetched) = match reply(&mut cursor, *op, keys, &mut self.answering) {
+            let next = reply(&mut cursor, self.dialect, *op, keys, &mut self.answering);
+            let (found, fetched) = match next {
                 Ok(reply) => reply,
                 Err(short) => return short,
             };
@@ -146,28 +167,50 @@ impl Session {
     }
 }
 
+fn operation(cursor: &mut Cursor, dialect: Dialect) -> Result<StoreOp, Short> {
+    use StoreOp::*;
+    let (by_opcode, [opcode]): (&[_], _) = match dialect {
+        Dialect::Validating => (
+            &[
+                Validate, Set, CompareSet, Get, Add, Check, Wait, NumKeys, Delete, Append,
+                MultiGet, MultiSet, CancelWait, Ping, Unknown, Unknown, Unknown, Unknown, Barrier,
+            ],
+            cursor.array()?,
+        ),
+        Dialect::Watching => {
+            (&[Set, CompareSet, Get, Add, Check, Wait, NumKeys, Unknown, Delete], cursor.array()?)
+        }
+        Dialect::Early => (
+            &[
+                Set, CompareSet, Get, Add, Check, Wait, NumKeys, Delete, Append, MultiGet,
+                MultiSet, CancelWait,
+            ],
+            cursor.array()?,
+        ),
+        Dialect::Paddle => match cursor.array()? {
+            [opcode, 0, 0, 0] => (&[Add, Get, Check, Set, Wait], [opcode]),
+            _ => return Err(Short::Never),
+        },
+    };
+    by_opcode.get(usize::from(opcode)).copied().filter(|op| *op != Unknown).ok_or(Short::Never)
+}
+
 fn request(
     cursor: &mut Cursor,
-    opcode_shift: u8,
+    dialect: Dialect,
     progress: &mut Progress,
 ) -> Result<Request, Short> {
     use StoreOp::*;
-    const BY_OPCODE: [StoreOp; 14] = [
-        Validate, Set, CompareSet, Get, Add, Check, Wait, NumKeys, Delete, Append, MultiGet,
-        MultiSet, CancelWait, Ping,
-    ];
-    let op = match usize::from(cursor.array::<1>()?[0]) + usize::from(opcode_shift) {
-        18 => Barrier,
-        opcode => *BY_OPCODE.get(opcode).ok_or(Short::Never)?,
-    };
+    let op = operation(cursor, dialect)?;
     let key_count = match op {
+        _ if dialect == Dialect::Paddle => 1,
         Validate | Ping | NumKeys | CancelWait => 0,
         Check | Wait | MultiGet | MultiSet => cursor.count(MOST_KEYS)?,
         _ => 1,
     };
     cursor.position = cursor.position.max(progress.position);
     for _ in progress.keys.len() as u64..key_count {
-        let key = key(cursor)?;
+        let key = key(cursor, dialect)?;
         match op {
             Set | MultiSet => progress.values.extend(value(cursor, &key, true)?),
             Append => drop(value(cursor, &key, true)?),
@@ -193,6 +236,7 @@ fn request(
 /// Whether the keys were there, and the addresses among the values.
 fn reply(
     cursor: &mut Cursor,
+    dialect: Dialect,
     op: StoreOp,
     keys: &[String],
     progress: &mut Progress,
@@ -207,6 +251,13 @@ fn reply(
                 progress.position = cursor.position;
             }
             fetched = std::mem::take(progress).values;
+        }
+        // STOP_WAIT is 1, READY 2 and NOT_READY 3.
+        StoreOp::Check | StoreOp::Wait if dialect == Dialect::Paddle => {
+            return match u32::from_le_bytes(cursor.array()?) {
+                status @ 1..=3 => Ok((status != 3, fetched)),
+                _ => Err(Short::Never),
+            };
         }
         StoreOp::Check | StoreOp::Wait | StoreOp::Barrier | StoreOp::CancelWait => {
             return match cursor.array()? {
@@ -225,14 +276,16 @@ fn reply(
     Ok((true, fetched))
 }
 
-fn key(cursor: &mut Cursor) -> Result<String, Short> {
+fn key(cursor: &mut Cursor, dialect: Dialect) -> Result<String, Short> {
     let length = cursor.count(LONGEST_KEY)?;
     let bytes = cursor.skip(length)?;
     let text = str::from_utf8(bytes).map_err(|_| Short::Never)?;
     if bytes.len() as u64 != length || text.contains(char::is_control) {
         return Err(Short::Never);
     }
-    Ok(text.chars().take(KEPT_KEY_CHARACTERS).collect())
+    // PaddlePaddle's count has the prefix that PyTorch gives only to a user's keys.
+    let is_count = dialect == Dialect::Paddle && text.strip_prefix('/') == Some(ARRIVALS_KEY);
+    Ok(if is_count { ARRIVALS_KEY } else { text }.chars().take(KEPT_KEY_CHARACTERS).collect())
 }
 
 fn value(cursor: &mut Cursor, key: &str, stored: bool) -> Result<Option<Message>, Short> {

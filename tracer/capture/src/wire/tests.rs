@@ -332,3 +332,73 @@ proptest! {
         }
     }
 }
+
+fn requests(messages: &[Message]) -> Vec<(StoreOp, &str)> {
+    let request = |message| match message {
+        &Message::StoreRequest { op, ref keys, .. } => Some((op, keys[0].as_str())),
+        _ => None,
+    };
+    messages.iter().filter_map(request).collect()
+}
+
+#[test]
+fn opcode_8_deletes_up_to_pytorch_2_0_and_appends_in_2_1() {
+    let start = [(Client, "03 'init/ 01 z7"), (Server, "01 z7"), (Client, "08 '/a")];
+    for (rest, op) in [((Server, "01 z7"), StoreOp::Delete), ((Client, "'value"), StoreOp::Append)]
+    {
+        let messages = talk(&[&start[..], &[rest, (Client, "02 '/b")]].concat());
+        assert_eq!(requests(&messages)[1..], [(op, "/a"), (StoreOp::Get, "/b")]);
+    }
+}
+
+#[test]
+fn paddles_store_counts_its_clients_and_answers_a_wait() {
+    let messages = talk(&[
+        (Client, "00000000"),
+        (Client, "'/init/ 01 z7"),
+        (Server, "02 z7"),
+        (Client, "04000000 '/0/1"),
+        (Server, "01000000"),
+    ]);
+    assert_eq!(requests(&messages), [(StoreOp::Add, "init/"), (StoreOp::Wait, "/0/1")]);
+    assert!(messages.contains(&Message::StoreArrivals { count: 2 }));
+    assert!(matches!(messages.last(), Some(Message::StoreReply { found: true, .. })));
+}
+
+fn grpc(calls: &[&[u8]]) -> Vec<Message> {
+    let opening =
+        [(Server, bytes("000018 04 z5")), (Client, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into())];
+    let calls = opening.into_iter().chain(calls.iter().map(|call| (Client, call.to_vec())));
+    decode(&Vec::from_iter(calls), usize::MAX, 4096).split_off(2)
+}
+
+#[test]
+fn jax_registers_and_then_publishes_a_packed_address() {
+    let register = |task: &str| {
+        let request = bytes(&format!("19 a4b85e4800bcfe52 {task}"));
+        let header = [bytes("000010 00 01 00000001 z4"), vec![request.len() as u8]].concat();
+        [b"/xla.coordination.CoordinationService/RegisterTask".into(), header, request].concat()
+    };
+    let named = "2a0e 0a0a 6a61785f776f726b6572 1003";
+    for (task, id) in [("", 0), ("28 01", 1), ("28 ac02", 300), (named, 3)] {
+        assert_eq!(
+            grpc(&[&register(task)]),
+            [Message::JaxRegister, Message::JaxProcess { id: Rank(id) }]
+        );
+    }
+    let value = bytes("'node1 88 z7 0200a4fd0a4d0002 z128 z16");
+    let entry = [b"\x0a\x11cpu:gloo/0,2048/1\x12\xad\x01", &value[..]].concat();
+    let mut packed = Vec::new();
+    let mut packer = flate2::read::GzEncoder::new(&entry[..], flate2::Compression::default());
+    std::io::Read::read_to_end(&mut packer, &mut packed).unwrap();
+    let messages =
+        grpc(&[&register(""), b"/xla.coordination.CoordinationService/InsertKeyValue", &packed]);
+    assert_eq!(messages[2], Message::JaxJoined);
+    assert_eq!(messages[3].addresses(), ["10.77.0.2:42237".parse().unwrap()]);
+}
+
+#[test]
+fn another_grpc_service_is_let_go() {
+    let late = b"/xla.coordination.CoordinationService/RegisterTask";
+    assert_eq!(grpc(&[&[b'a'; 500], &[b'a'; 20], late]), []);
+}

@@ -15,12 +15,14 @@ pub fn ranks_by_variable(
     participants: impl Iterator<Item = ProcessRef>,
 ) -> HashMap<ProcessRef, (Rank, Option<u32>)> {
     let mut by_rank: HashMap<_, Vec<_>> = HashMap::new();
+    let mut ranks = HashMap::new();
     for key in participants.filter(|key| !model[*key].is_agent) {
-        if let Some((rank, size)) = model[key].facts.launcher_rank() {
+        if let Some(stated) = model[key].stated_rank {
+            ranks.insert(key, stated);
+        } else if let Some((rank, size)) = model[key].facts.launcher_rank() {
             by_rank.entry((model[key].launch, rank)).or_default().push((key, size));
         }
     }
-    let mut ranks = HashMap::new();
     for ((_, rank), holders) in &by_rank {
         let speaks = |key| model.sockets_of(key).any(|socket| !socket.messages.is_empty());
         let shares_it = |key: ProcessRef, other: ProcessRef| {

@@ -1,9 +1,12 @@
-//! PyTorch's TCPStore: what a client waits for, and whether the store's host waits for clients.
+//! PyTorch's TCPStore, and PaddlePaddle's: what a client waits for, and whether the store's host waits for clients.
 
-use ranksnoop_capture::{Direction, Errno, Message, StoreOp};
+use std::collections::BTreeSet;
+
+use ranksnoop_capture::{Direction, Errno, Message, Rank, StoreOp};
 
 use crate::durations::POLLING;
-use crate::model::{Model, Moment, ProcessRef, Protocol, Socket};
+use crate::model::{JobRef, Model, Moment, ProcessRef, Protocol, Socket};
+use crate::waits::{Holder, On, Wait};
 
 /// Every client adds 1 to it, and the store's host reads it until all have.
 const ARRIVALS_KEY: &str = "init/";
@@ -42,6 +45,7 @@ impl Socket {
     /// Whether it has answered as a store, or been answered by one.
     pub fn has_store_reply(&self, direction: Direction) -> bool {
         self.messages(direction).any(|(_, message)| matches!(message, Message::StoreReply { .. }))
+            || self.is_jax_coordination()
     }
 
     /// The wait for keys that its client is in, or was in when it gave up.
@@ -85,12 +89,39 @@ pub fn count(model: &Model, host: ProcessRef) -> Option<Count<'_>> {
                 matches!(last.op, StoreOp::Wait | StoreOp::Get) && last.keys == [ARRIVALS_KEY]
             })
     };
-    let socket = model.sockets_of(host).filter(reads_count).last()?;
+    let socket = model.sockets_of(host).rfind(reads_count)?;
     let port = socket.target()?.port();
     let served = model.sockets_of(host).filter(|one| one.is_inbound() && one.local.port() == port);
     let (last_arrival, clients) = served.filter_map(Socket::store_arrival).max()?;
     let is_polling = socket.last_alive().since(last_arrival) >= POLLING;
     Some(Count { socket, clients, last_arrival, is_polling })
+}
+
+/// The rank that hosts the store goes no further until every rank has connected.
+pub(super) fn wait_for_clients(model: &Model, job: JobRef, host: ProcessRef) -> Option<Wait> {
+    let count = count(model, host)?;
+    let own_size = model[host].member.as_ref().and_then(|member| member.world_size);
+    let is_short = own_size.map_or(count.is_polling, |size| count.clients < size.into());
+    if !is_short || model[count.socket.host].has_gap_since(count.socket.opened) {
+        return None;
+    }
+    let captured = model.current_ranks(job).iter().filter(|(_, rank)| {
+        model[**rank].member.as_ref().is_some_and(|member| member.reached_store.is_some())
+    });
+    let came: BTreeSet<_> = (captured.map(|(rank, _)| *rank))
+        .chain(model[job].uncaptured.iter().map(|one| one.rank))
+        .collect();
+    let holder = match own_size.or(model.world_size(job)).filter(|size| *size <= 1 << 20) {
+        Some(size) if count.clients < size.into() => Holder::Among {
+            in_group: BTreeSet::new(),
+            count: size as usize - count.clients as usize,
+            ranges: vec![Rank(0)..=Rank(size - 1)],
+            except: came,
+        },
+        _ => Holder::Unknown,
+    };
+    let (socket, since) = (Some(count.socket.key), count.last_arrival);
+    Some(Wait { job, on: On::StoreClients, waiters: vec![host], socket, since, holder })
 }
 
 /// Marks the dials that are a store client's although no byte has shown it and no variable names

@@ -1,6 +1,8 @@
 //! How PyTorch's process groups name their keys in the store, and where in its code a rank waits.
 
-use ranksnoop_capture::{Frame, Rank};
+use ranksnoop_capture::{Direction, Frame, Rank};
+
+use crate::model::{JobRef, Model, Process, Socket};
 
 /// Stands before every key of a process group. A launcher may put more before it.
 const WORLD: &str = "default_pg/0//";
@@ -52,6 +54,34 @@ pub fn meaning(key: &str) -> Key {
 /// Whether the keys of a Gloo group with this prefix are those of the job's first.
 pub fn is_default_gloo_group(prefix: &str) -> bool {
     matches!(meaning(&format!("{prefix}/0")), Key::GlooAddress { world: true, .. })
+}
+
+/// Releases whose stores differ in this cannot speak to each other. 2.2 put VALIDATE before every
+/// other request, and 2.5 added PING.
+fn store_dialect(version: &str) -> Option<u8> {
+    let mut numbers = version.split('.').map(str::parse::<u32>);
+    let release = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+    Some(u8::from(release >= (2, 2)) + u8::from(release >= (2, 5)))
+}
+
+impl Process {
+    pub(crate) fn torch_version(&self) -> Option<&str> {
+        self.facts.libraries.as_ref()?.torch_version.as_deref()
+    }
+}
+
+/// A client's connection and its other end, where the store is of a release that does not understand
+/// it, and has not answered.
+pub fn misunderstanding(model: &Model, job: JobRef) -> Option<[&Socket; 2]> {
+    let dialect = |socket: &Socket| store_dialect(model[socket.owner?].torch_version()?);
+    model.sockets_of_job(job).find_map(|client| {
+        let server = &model[client.counterpart.filter(|_| client.dialled.is_some())?];
+        let (asked, understood) = (dialect(client)?, dialect(server)?);
+        let differs = asked > understood || asked == 0 && understood > 0;
+        let is_unanswered = client.store_requests().next().is_some()
+            && !client.has_store_reply(Direction::Received);
+        (differs && is_unanswered).then_some([client, server])
+    })
 }
 
 /// For the innermost frame. The backward pass ends in a wait for DDP's all-reduces.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ranksnoop_capture::{Direction, StoreOp};
+use ranksnoop_capture::{Direction, Framework, StoreOp};
 
 use super::store;
 use crate::model::{JobRef, Model, Process, ProcessRef, Socket};
@@ -33,7 +33,11 @@ pub fn recognise_agents(model: &mut Model) {
         let speaks_as_one = model.sockets_of(key).any(|socket| {
             socket.store_requests().any(|request| request.keys.iter().any(of_agents))
         });
-        if process.facts.is_torchrun() || speaks_as_one {
+        let meets_others = matches!(
+            process.facts.launcher(),
+            Some(Framework::Torchrun | Framework::Accelerate | Framework::Paddle)
+        );
+        if meets_others || speaks_as_one {
             agents.push(key);
         }
         let started_by = process.parent.filter(|parent| model[*parent].attempt().is_none());

@@ -92,6 +92,14 @@ impl Model {
         Some(Ending::new(at, status, own.chain(wrappers)))
     }
 
+    /// Whether it ended with status 0, and not just because it or its job was stopped.
+    pub fn ended_well(&self, process: ProcessRef) -> bool {
+        match self[process].is_borrowed {
+            true => self.job_of(process).is_some_and(|job| self.succeeded(job)),
+            false => self.ending_of(process).is_some_and(Ending::is_success),
+        }
+    }
+
     /// When it was asked to stop, if it was.
     pub fn left_to_run_until(&self, process: ProcessRef) -> Moment {
         let to_wrapper = || Some(self.requests_to_wrapper(self[process].launch?).last()?.0);
@@ -137,11 +145,14 @@ impl Model {
             self[*launch].timed_out.is_none()
                 && self.ending_of_launch(*launch).is_some_and(Ending::is_success)
         };
+        let commands = || self[job].launches.iter().filter(|launch| !self[**launch].is_service);
         let rank_did = |rank: ProcessRef| match self.ending_of(rank) {
+            _ if self[rank].is_borrowed => true,
             Some(ending) => ending.is_success(),
             None => self[self[rank].host].was_blind(self[rank].started, Moment::NEVER),
         };
-        self[job].launches.iter().all(command_did)
+        commands().next().is_some()
+            && commands().all(command_did)
             && self.final_ranks(job).into_iter().all(rank_did)
     }
 }

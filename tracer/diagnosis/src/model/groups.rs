@@ -74,7 +74,9 @@ fn by_identity(model: &Model) -> BTreeMap<(JobRef, Identity<'_>), Vec<&Advert>> 
         let place = server_end(model, advert)
             .map_or_else(|| model[advert.seen_on].target(), |server| Some(server.local));
         let identity = match (advert.library, advert.share) {
-            (Library::Gloo, _) => Identity::Keys(&advert.group, place.map(|place| place.port())),
+            (Library::Gloo | Library::Mpi, _) => {
+                Identity::Keys(&advert.group, place.map(|place| place.port()))
+            }
             (Library::Nccl, None) => Identity::Root(place),
             // The first rank of a root also checks in with the root before.
             (Library::Nccl, Some(share))
@@ -196,7 +198,7 @@ fn departure(model: &Model, advert: &Advert) -> Option<Moment> {
     let meeting_ended = server.and_then(|server| model[server.owner?].exit).map(|(at, _)| at);
     let left = match (advert.publisher, advert.library) {
         (Some(process), _) => model[process].exit.map(|(at, _)| at),
-        (None, Library::Gloo) => server.and_then(Socket::end_of_input),
+        (None, Library::Gloo | Library::Mpi) => server.and_then(Socket::end_of_input),
         // One of several roots closes when its own share has come.
         (None, Library::Nccl) if advert.share.is_some() => None,
         (None, Library::Nccl) => server

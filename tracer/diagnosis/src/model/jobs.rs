@@ -6,7 +6,7 @@ use super::sets::Sets;
 use super::{
     Ending, HostRef, JobRef, LaunchRef, Model, Moment, Place, ProcessRef, Socket, Uncaptured,
 };
-use crate::adapters::store;
+use crate::adapters;
 use crate::durations::LONGEST_APART;
 use ranksnoop_capture::{LaunchId, Message, Rank, Signal, Status};
 
@@ -19,6 +19,8 @@ pub struct Launch {
     pub job: JobRef,
     /// It was running before the recording, which `started` is the start of.
     pub attached: bool,
+    /// It serves jobs until it is stopped, so its own end says nothing of theirs.
+    pub(crate) is_service: bool,
     pub started: Moment,
     pub timed_out: Option<Moment>,
     /// Each HUP, INT or TERM that its wrapper was sent.
@@ -80,6 +82,7 @@ pub fn group(model: &mut Model) {
     }
     unite_by_meeting_place(model, &mut jobs);
     unite_the_stranded(model, &mut jobs);
+    unite_by_size(model, &mut jobs);
 
     let mut in_order: Vec<_> = model.launch_refs().collect();
     in_order.sort_by_key(|launch| model[*launch].started);
@@ -126,23 +129,47 @@ fn unite_by_meeting_place(model: &Model, jobs: &mut Sets) {
                 .entry((master, port, only_here))
                 .or_default()
                 .push((model[launch].started, launch));
-            ranks[jobs.leader(launch.0)].extend(
-                process
-                    .facts
-                    .launcher_rank()
-                    .filter(|_| !process.is_torchrun())
-                    .map(|(rank, _)| rank),
-            );
+            ranks[jobs.leader(launch.0)]
+                .extend(process.given_rank().filter(|_| !process.is_agent).map(|(rank, _)| rank));
         }
     }
-    for mut launches in guests.into_values() {
-        launches.sort_unstable();
-        launches.dedup();
-        for pair in launches.windows(2) {
-            let [(_, earlier), (started, later)] = [pair[0], pair[1]];
-            if model[earlier].end.is_none_or(|(ended, _)| started.since(ended) < LONGEST_APART) {
-                jobs.unite_if_disjoint(earlier.0, later.0, &mut ranks);
-            }
+    guests.into_values().for_each(|launches| unite_in_order(model, launches, jobs, &mut ranks));
+}
+
+/// Ranks that meet out of sight are one job if they run one program, agree on its size and hold
+/// different places in it.
+fn unite_by_size(model: &Model, jobs: &mut Sets) {
+    let (mut alike, mut ranks) =
+        (BTreeMap::<_, Vec<_>>::new(), vec![HashSet::new(); model.launches.len()]);
+    for key in model.process_refs() {
+        let process = &model[key];
+        let meets_unseen = adapters::meets_unseen(model, key);
+        if let (Some(launch), Some((rank, size)), true) =
+            (process.launch, process.given_rank(), meets_unseen)
+        {
+            alike
+                .entry((&model[launch].program, size))
+                .or_default()
+                .push((model[launch].started, launch));
+            ranks[jobs.leader(launch.0)].insert(rank);
+        }
+    }
+    alike.into_values().for_each(|launches| unite_in_order(model, launches, jobs, &mut ranks));
+}
+
+/// Unites each launch with the one before, unless that had long ended or holds the same rank.
+fn unite_in_order(
+    model: &Model,
+    mut launches: Vec<(Moment, LaunchRef)>,
+    jobs: &mut Sets,
+    ranks: &mut [HashSet<Rank>],
+) {
+    launches.sort_unstable();
+    launches.dedup();
+    for pair in launches.windows(2) {
+        let [(_, earlier), (started, later)] = [pair[0], pair[1]];
+        if model[earlier].end.is_none_or(|(ended, _)| started.since(ended) < LONGEST_APART) {
+            jobs.unite_if_disjoint(earlier.0, later.0, ranks);
         }
     }
 }
@@ -150,10 +177,9 @@ fn unite_by_meeting_place(model: &Model, jobs: &mut Sets) {
 /// A rank that looks for its store in the wrong place belongs with a store that waits for clients,
 /// if only the host or only the port is wrong.
 fn unite_the_stranded(model: &Model, jobs: &mut Sets) {
-    let waiting = model.process_refs().filter_map(|host| {
-        let count = store::count(model, host).filter(|count| count.is_polling)?;
-        Some((model[host].launch?, count.socket))
-    });
+    let waiting = model
+        .process_refs()
+        .filter_map(|host| Some((model[host].launch?, adapters::open_meeting(model, host)?)));
     let waiting: Vec<_> = waiting.collect();
     for dial in model.sockets.iter().filter(|dial| !waiting.is_empty() && dial.is_attempt()) {
         let (Some(rank), Some(target)) = (dial.owner.map(|owner| &model[owner]), dial.target())
@@ -161,18 +187,18 @@ fn unite_the_stranded(model: &Model, jobs: &mut Sets) {
             continue;
         };
         let is_meant = |(_, store): &&(LaunchRef, &Socket)| {
-            let same_port = store.target().is_some_and(|own| own.port() == target.port());
+            let same_port = store.target().unwrap_or(store.local).port() == target.port();
             let same_host = model.place_of(target.ip(), dial.host) == Place::Host(store.host);
             (same_host || same_port && target.ip().is_loopback())
-                && dial.opened.distance(store.last_alive()) < LONGEST_APART
+                && (store.listens_at(dial.opened)
+                    || dial.opened.distance(store.last_alive()) < LONGEST_APART)
         };
         let meant: Vec<_> = waiting.iter().filter(is_meant).collect();
         if let ([(store, _)], Some(launch)) = (&meant[..], rank.launch)
             && rank.meets_at(target.port())
-            && rank
-                .facts
-                .meeting_place()
-                .is_none_or(|_| target.ip().is_loopback() && model[*store].host != dial.host)
+            && (rank.facts.meeting_place().is_none()
+                || model[*store].host != dial.host
+                    && (target.ip().is_loopback() || rank.given_rank().is_none() && !rank.is_agent))
         {
             jobs.unite(store.0, launch.0);
         }

@@ -10,6 +10,7 @@ mod endings;
 mod groups;
 mod host;
 mod jobs;
+mod listeners;
 mod lookups;
 mod pairing;
 mod process;
@@ -126,10 +127,11 @@ impl Model {
         snapshots::orient(&mut model);
         relay_paths::find(&mut model);
         protocol::label_by_content(&mut model);
-        adapters::torchrun::recognise_agents(&mut model);
-        adapters::store::recognise_dials(&mut model);
+        adapters::recognise(&mut model);
         jobs::group(&mut model);
         adverts::collect(&mut model);
+        listeners::note_misdirected(&mut model);
+        listeners::infer_adverts(&mut model);
         protocol::label_by_address(&mut model);
         snapshots::label(&mut model);
         ranks::identify(&mut model);
@@ -200,7 +202,7 @@ impl Model {
         self.reached().into_iter().map(|(host, target)| (host, target.port())).collect()
     }
 
-    pub fn sockets_of(&self, process: ProcessRef) -> impl Iterator<Item = &Socket> {
+    pub fn sockets_of(&self, process: ProcessRef) -> impl DoubleEndedIterator<Item = &Socket> {
         self[process].sockets.iter().map(|key| &self[*key])
     }
 

@@ -3,7 +3,9 @@
 use super::{
     HandleRef, HostRef, LaunchRef, Library, Member, Model, Moment, ProcessRef, Reading, SocketRef,
 };
-use ranksnoop_capture::{Errno, Lookup, NcclLibrary, ProcessFacts, Signal, Status, Threads};
+use ranksnoop_capture::{
+    Errno, Framework, Lookup, NcclLibrary, ProcessFacts, Rank, Signal, Status, Threads,
+};
 
 pub struct Process {
     pub facts: ProcessFacts,
@@ -30,7 +32,13 @@ pub struct Process {
     pub unprobed: Vec<(Library, Errno)>,
     /// In order of time.
     pub stacks: Vec<Reading>,
-    /// It is torchrun's agent, under any name.
+    /// The stack that it is part of, or was started by.
+    pub(crate) framework: Option<Framework>,
+    /// Its rank and the world size, where its stack says them otherwise than by a launcher's variables.
+    pub(crate) stated_rank: Option<(Rank, Option<u32>)>,
+    /// It is a worker that a service lends to the job, and ends in its own way when the job is done.
+    pub(crate) is_borrowed: bool,
+    /// It is a launcher that meets those of the other nodes before it starts any rank.
     pub(crate) is_agent: bool,
     /// The port at which it was seen to look for a store that no variable names.
     pub(crate) store_port: Option<u16>,
@@ -64,8 +72,9 @@ impl Process {
         self.setting(name)?.rsplit(':').next()?.parse().ok()
     }
 
-    pub fn is_torchrun(&self) -> bool {
-        self.is_agent
+    /// Its rank and the world size, as it was started.
+    pub fn given_rank(&self) -> Option<(Rank, Option<u32>)> {
+        self.stated_rank.or_else(|| self.facts.launcher_rank())
     }
 
     pub fn nccl(&self) -> Option<&NcclLibrary> {
@@ -76,13 +85,15 @@ impl Process {
         self.facts.libraries.as_ref().is_some_and(|libraries| libraries.torch)
     }
 
-    /// Whether it expects its store or root on this port. torchrun's agent dials nothing else.
+    /// Whether it expects its store or root on this port. An agent dials nothing else.
     pub fn meets_at(&self, port: u16) -> bool {
-        self.is_torchrun() || self.is_told_to_meet_at(port)
+        self.is_agent || self.is_told_to_meet_at(port)
     }
 
     pub fn is_told_to_meet_at(&self, port: u16) -> bool {
-        [self.port_in("MASTER_PORT"), self.nccl_root_port(), self.store_port].contains(&Some(port))
+        let place = self.facts.meeting_place().map(|(_, port)| port);
+        [self.port_in("MASTER_PORT"), self.nccl_root_port(), self.store_port, place]
+            .contains(&Some(port))
     }
 
     pub fn failed(&self) -> bool {

@@ -96,7 +96,7 @@ impl Model {
             |owner: ProcessRef| self[owner].undecoded && self[owner].member.is_some();
         socket.is_connection()
             && match socket.protocol {
-                Protocol::Gloo => true,
+                Protocol::Gloo | Protocol::Mpi => true,
                 Protocol::Nccl(channel) => channel != Some(NcclChannel::Ras),
                 Protocol::Unknown => {
                     socket.owner.is_some_and(of_undecoded_rank)

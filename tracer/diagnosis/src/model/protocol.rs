@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Library, Model, ProcessRef};
+use super::{Library, Model, ProcessRef, Socket};
 use ranksnoop_capture::{Direction, Message, Protocol};
 
 /// The processes with a sign of NCCL that could not be chance.
@@ -29,6 +29,7 @@ pub fn label_by_content(model: &mut Model) {
         let is_nccl = socket.owner.is_some_and(|owner| nccl.contains(&owner));
         let label = |message: &Message| match message {
             Message::NcclHello { .. } if !is_nccl => None,
+            Message::Foreign { .. } if socket.is_jax_coordination() => None,
             _ => Protocol::of(message),
         };
         // What the client speaks comes first, whatever the server answers.
@@ -64,6 +65,7 @@ pub fn label_by_address(model: &mut Model) {
         model[key].protocol = match address.map(|address| advertised.get(&(job, address))) {
             Some(Some(Library::Gloo)) => Protocol::Gloo,
             Some(Some(Library::Nccl)) => Protocol::BOOTSTRAP,
+            Some(Some(Library::Mpi)) => Protocol::Mpi,
             // torchrun tries the store's port with an empty connection.
             _ if socket.target().is_some_and(|target| stores.contains(&(job, target))) => {
                 Protocol::Store
@@ -73,10 +75,29 @@ pub fn label_by_address(model: &mut Model) {
             {
                 Protocol::Nccl(None)
             }
-            _ => Protocol::Unknown,
+            // A peer may have no capture, and so no listener that is known.
+            _ => match serving(model, socket) {
+                Some(Library::Mpi) if address.is_some() => Protocol::Mpi,
+                Some(Library::Gloo) if address.is_some() => Protocol::Gloo,
+                _ => Protocol::Unknown,
+            },
         };
     }
     share_with_counterparts(model);
+}
+
+/// The library of the listener that accepted it, or of one like the listener that it dialled.
+fn serving(model: &Model, socket: &Socket) -> Option<Library> {
+    if let Some(listener) = socket.listener {
+        return model[listener].serves;
+    }
+    let (target, host) = (socket.target()?, &model[socket.host]);
+    let is_like = |own: &&Socket| match own.any_port {
+        true => host.is_ephemeral(target.port()),
+        false => own.local.port().abs_diff(target.port()) < 256,
+    };
+    let own = model.sockets_of(socket.owner?).filter(|own| own.serves.is_some()).find(is_like)?;
+    own.serves.filter(|_| !host.has(target.ip()))
 }
 
 fn share_with_counterparts(model: &mut Model) {

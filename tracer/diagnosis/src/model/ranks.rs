@@ -146,6 +146,8 @@ fn takes_part(model: &Model, key: ProcessRef) -> bool {
     process.launch.is_some()
         && (looks_for_master
             || !process.handles.is_empty()
+            || model.entered_mpi(key).is_some()
+            || model.sockets_of(key).any(|socket| socket.serves.is_some())
             || model.sockets_of(key).any(|socket| !socket.relays && meets(process, socket))
             || process.undecoded && listens_for_nccl())
 }
@@ -192,10 +194,17 @@ fn member(
     let reached_store = replies
         .filter(|(_, message)| matches!(message, Message::StoreReply { .. }))
         .map(|(at, _)| at)
+        .chain(sockets().filter(|one| one.is_jax_coordination()).filter_map(|one| one.dialled))
         .min();
+    // MPI connects two ranks when they first exchange something, so one connection is all there may be.
+    let by_mpi = sockets().filter(|one| {
+        one.protocol == Protocol::Mpi && one.bytes.arrived.min(one.bytes.written) > 0
+    });
+    let first_call = by_mpi.filter_map(|one| one.established).chain(first_call).min();
     let reached = match joinings.iter().all(|joining| joining.connected.is_some()) {
         _ if published.is_empty() && process.undecoded => model.inferred_stage(key, world_size),
         _ if published.is_empty() && first_call.is_some() => Stage::Connected,
+        _ if published.is_empty() && sockets().any(|one| one.serves.is_some()) => Stage::Published,
         _ if published.is_empty() && reached_store.is_some() => Stage::ReachedStore,
         _ if published.is_empty() => Stage::Started,
         true => Stage::Connected,
@@ -232,7 +241,7 @@ fn joinings(model: &Model, process: ProcessRef, published: &[&Advert]) -> Vec<Jo
             peers.checked_sub(1).map_or(Some(advert.at), |last| pairs.get(last).copied())
         }
         // The root calls at one of an NCCL rank's addresses, and the previous rank at the other.
-        Library::Nccl => {
+        Library::Nccl | Library::Mpi => {
             let callers = model.on_port(model[process].host, advert.address.port());
             let spoke = |socket: &&Socket| {
                 socket.owner == Some(process)
@@ -266,14 +275,17 @@ impl Model {
     pub fn process_of_rank(&self, job: JobRef, rank: Rank) -> Option<ProcessRef> {
         let was_started_as = |key: &ProcessRef| {
             let process = &self[*key];
-            process.facts.script.is_some()
+            let is_helper = |up: ProcessRef| {
+                self[up].facts.script == process.facts.script
+                    && self[up].given_rank() == process.given_rank()
+            };
+            (process.facts.script.is_some() || process.is_started_by_mpi())
                 && !process.is_agent
                 && process.member.is_none()
                 && process
-                    .facts
-                    .launcher_rank()
+                    .given_rank()
                     .is_some_and(|(own, size)| own == rank && size == self.world_size(job))
-                && process.parent.is_none_or(|up| self[up].facts.script != process.facts.script)
+                && !process.parent.is_some_and(is_helper)
         };
         let silent = || {
             self[job]
@@ -281,7 +293,7 @@ impl Model {
                 .iter()
                 .copied()
                 .filter(was_started_as)
-                .max_by_key(|key| self[*key].started)
+                .max_by_key(|key| (self[*key].facts.script.is_some(), self[*key].started))
         };
         self.current_ranks(job).get(&rank).copied().or_else(silent)
     }
@@ -298,14 +310,18 @@ impl Model {
             // A program that uses nothing but the store has no peers to connect to.
             process.is_connected()
                 || process.succeeded()
-                    && process
-                        .member
-                        .as_ref()
-                        .is_some_and(|member| member.reached == Stage::ReachedStore)
+                    && process.member.as_ref().is_some_and(|member| {
+                        member.joinings.is_empty() && member.reached > Stage::Started
+                    })
         };
-        let is_known_otherwise =
-            |rank: &ProcessRef| self[*rank].undecoded || self.last_call(*rank).is_some();
-        (self.has_training_traffic(job) || ranks.values().any(is_known_otherwise))
+        let is_known_otherwise = |rank: &ProcessRef| {
+            self[*rank].undecoded
+                || self.last_call(*rank).is_some()
+                || self.sockets_of(*rank).any(|one| one.serves.is_some())
+        };
+        (self.has_training_traffic(job)
+            || ranks.values().any(is_known_otherwise)
+            || ranks.is_empty() && self.spans_hosts(job))
             && if ranks.is_empty() { self.succeeded(job) } else { ranks.values().all(through) }
     }
 }

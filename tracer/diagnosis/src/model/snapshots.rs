@@ -47,7 +47,7 @@ pub fn label(model: &mut Model) {
         let (nccl, gloo) = (owner.nccl().is_some(), owner.has_gloo_thread());
         model[key].protocol = match served {
             _ if owner.port_in("NCCL_COMM_ID") == Some(served.port()) => Protocol::BOOTSTRAP,
-            _ if meets_on(owner, served) && (owner.has_torch() || owner.is_torchrun()) => {
+            _ if meets_on(owner, served) && (owner.has_torch() || owner.is_agent) => {
                 Protocol::Store
             }
             _ if !joins_peers(model, socket) || nccl && gloo => Protocol::Unknown,
@@ -74,7 +74,7 @@ pub fn joins_peers(model: &Model, socket: &Socket) -> bool {
                 && other.facts.script == owner.facts.script
     });
     socket.is_connection()
-        && !owner.is_torchrun()
+        && !owner.is_agent
         && !meets_on(owner, served)
         && model[socket.host]
             .facts

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use super::{Burst, HostRef, Moment, ProcessRef, Protocol, SocketRef};
+use super::{Burst, HostRef, Library, Moment, ProcessRef, Protocol, SocketRef};
 use crate::durations::TIME_WAIT;
 use ranksnoop_capture::{
     Bytes, Change, Direction, Errno, Manner, Message, Movement, Options, SocketId, Stall, TcpState,
@@ -74,6 +74,10 @@ pub struct Socket {
     /// It is one of a relay's.
     pub relays: bool,
     pub protocol: Protocol,
+    /// For a listener whose address is passed to the other ranks out of sight.
+    pub serves: Option<Library>,
+    /// It reached a listener of its own host in the place of another's, and was turned away.
+    pub is_misdirected: bool,
 }
 
 /// The readings of an accept queue.
@@ -92,6 +96,14 @@ pub struct Refusal {
     pub at: Moment,
     pub address: SocketAddr,
     pub errno: Errno,
+    /// Its owner only called the port, and took it for taken when it got through.
+    pub by_calling: bool,
+}
+
+impl Refusal {
+    pub fn by_calling(at: Moment, address: SocketAddr) -> Self {
+        Self { at, address, errno: Errno::ADDRESS_IN_USE, by_calling: true }
+    }
 }
 
 impl Socket {
@@ -142,6 +154,8 @@ impl Socket {
             counterpart: None,
             relays: false,
             protocol: Protocol::Unknown,
+            serves: None,
+            is_misdirected: false,
         }
     }
 
@@ -152,7 +166,7 @@ impl Socket {
     }
 
     pub fn is_connection(&self) -> bool {
-        self.established.is_some()
+        self.established.is_some() && !self.is_misdirected
             || self.remote.is_some()
                 && self.found.is_some_and(|state| {
                     !matches!(
@@ -255,7 +269,10 @@ impl Socket {
             Change::Bind { asked, local, errno, options, .. } => {
                 self.options = options;
                 match errno {
-                    Some(errno) => self.refusal = Some(Refusal { at, address: asked, errno }),
+                    Some(errno) => {
+                        self.refusal =
+                            Some(Refusal { at, address: asked, errno, by_calling: false })
+                    }
                     None => {
                         (self.local, self.bound, self.any_port) =
                             (local, Some(at), asked.port() == 0)
@@ -263,7 +280,7 @@ impl Socket {
                 }
             }
             Change::Listen { local, errno: Some(errno), .. } => {
-                self.refusal = Some(Refusal { at, address: local, errno });
+                self.refusal = Some(Refusal { at, address: local, errno, by_calling: false });
             }
             Change::Listen { local, backlog, options, .. } => {
                 self.any_port |= self.bound.is_none() && self.found.is_none();

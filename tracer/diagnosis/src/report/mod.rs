@@ -197,7 +197,11 @@ impl Report {
         let (ranks, connections) = (rank_rows(model), connection_rows(model));
         let training: Vec<_> = model
             .job_refs()
-            .filter(|job| model.has_training_traffic(*job) || !model[*job].ranks.is_empty())
+            .filter(|job| {
+                model.has_training_traffic(*job)
+                    || !model[*job].ranks.is_empty()
+                    || model.succeeded(*job) && model.spans_hosts(*job)
+            })
             .map(|job| (job, Fate::of(model, job)))
             .collect();
         let faults = findings.iter().filter(|finding| finding.is_fault()).count();

@@ -1,6 +1,7 @@
 //! What the captures could not show, and where to look next.
 
 use super::{Fate, Verdict};
+use crate::adapters;
 use crate::durations::{LATE, NOTICEABLE, SILENT};
 use crate::model::{JobRef, Model, Progress, Socket};
 use crate::rules::{dials, words};
@@ -24,11 +25,11 @@ pub fn of(model: &Model, verdict: Verdict, training: &[(JobRef, Fate)]) -> Vec<S
         .processes
         .iter()
         .find(|process| process.launch.is_some() && hands_off(&process.facts.name));
-    remarks.extend(
-        handed_off
-            .filter(|_| training.is_empty())
-            .map(|process| hand_off_advice(&process.facts.name)),
-    );
+    let in_own_words = model.job_refs().find_map(|job| adapters::how_to_see_ranks(model, job));
+    let in_general = handed_off
+        .filter(|_| training.is_empty())
+        .map(|process| hand_off_advice(&process.facts.name));
+    remarks.extend(in_own_words.map(str::to_owned).or(in_general));
     remarks.extend(silent_host(model).or_else(|| between_attempts(model)));
     for (job, fate) in training {
         let seen = model.current_ranks(*job);

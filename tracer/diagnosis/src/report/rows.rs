@@ -46,6 +46,8 @@ pub struct AbsentRow {
 #[derive(Serialize, JsonSchema)]
 pub struct ConnectionRow {
     pub job: String,
+    /// `nccl-bootstrap`, `nccl-proxy`, `nccl-data`, `nccl-ib-setup`, `nccl-ras`, `nccl` (before 2.16), `gloo`, `mpi`,
+    /// `tcpstore`, `jax-coordinator`, `http`, `http2`, `tls`, `ssh` or `unknown`.
     pub protocol: String,
     pub time: f64,
     /// The job's end: the one that dialled, where both are the job's.
@@ -156,7 +158,10 @@ fn connection(model: &Model, socket: &Socket) -> Option<ConnectionRow> {
     }
     Some(ConnectionRow {
         job: model[job].name.clone(),
-        protocol: socket.protocol.to_string(),
+        protocol: match socket.is_jax_coordination() {
+            true => "jax-coordinator".into(),
+            false => socket.protocol.to_string(),
+        },
         time: socket.opened.seconds(),
         host: model[socket.host].name.clone(),
         pid: model[socket.owner?].facts.pid,

@@ -84,6 +84,7 @@ pub fn state(state: ThreadState, vendor: Vendor) -> &'static str {
         ThreadState::Futex => "asleep on a lock",
         ThreadState::Sleeping => "sleeping",
         ThreadState::Blocked => "waiting for input",
+        ThreadState::OnLauncher => "waiting for MPI's launcher",
         ThreadState::DiskWait => "waiting for a disk",
         ThreadState::Stopped => "stopped by a signal or a debugger",
         ThreadState::Unknown => "in an unknown state",

@@ -89,23 +89,27 @@ fn attempt<'a>(model: &'a Model, socket: &'a Socket) -> Option<Attempt<'a>> {
     let errno =
         socket.dial_error().map(|(_, errno)| errno).filter(|errno| *errno != Errno::TIMED_OUT);
     let (job, target) = (model.job_of(owner)?, socket.target()?);
-    ((errno.is_some() || waited >= UNANSWERED) && !model[owner].succeeded()).then_some(Attempt {
-        socket,
-        job,
-        owner,
-        target,
-        dialled,
-        errno,
-        waited,
-        listener: None,
-        working: None,
-        is_behind_nat: false,
-    })
+    ((errno.is_some() || socket.is_misdirected || waited >= UNANSWERED) && !model.ended_well(owner))
+        .then_some(Attempt {
+            socket,
+            job,
+            owner,
+            target,
+            dialled,
+            errno,
+            waited,
+            listener: None,
+            working: None,
+            is_behind_nat: false,
+        })
 }
 
 impl fmt::Display for Attempt<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.errno {
+            _ if self.socket.is_misdirected => {
+                write!(f, "dialled {} and reached its own host", self.target)
+            }
             Some(errno) => write!(f, "dialled {} and was rejected with {errno}", self.target),
             None => write!(
                 f,
@@ -150,7 +154,16 @@ impl Attempt<'_> {
         );
         let shared =
             |ip: IpAddr| !near.has(ip) && !is_link_local(ip) && near.neighbour_of(ip).is_some();
-        (near.has(ip) || is_link_local(ip) || private && !shared(ip) && far.addresses().any(shared))
+        // Each host's bridge for its containers may have one subnet, and still joins nothing.
+        let mut members = far
+            .interfaces()
+            .iter()
+            .filter(|one| one.link.member_of.as_ref() == Some(&interface.name));
+        let is_island = interface.link.kind.as_deref() == Some("bridge")
+            && members
+                .all(|one| one.name.starts_with("veth") || one.link.kind.as_deref() == Some("tun"));
+        let has_another = far.addresses().any(|other| other != ip && shared(other));
+        (near.has(ip) || is_link_local(ip) || private && (is_island || !shared(ip)) && has_another)
             .then_some(interface)
     }
 

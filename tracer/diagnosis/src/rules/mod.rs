@@ -82,7 +82,13 @@ const SYMPTOMS: &[(Rule, Behind)] = &[
     ),
     (
         members::wrong_server::RULE,
-        Behind::Only(&[Code::PortInUse, Code::PortRace, Code::PortShared, Code::EarlyMessageLost]),
+        Behind::Only(&[
+            Code::PortInUse,
+            Code::PortRace,
+            Code::PortShared,
+            Code::EarlyMessageLost,
+            Code::VersionSkew,
+        ]),
     ),
     (members::no_listener::RULE, Behind::Any),
     (

@@ -16,10 +16,8 @@ pub fn severity(model: &Model, waiter: ProcessRef, since: Moment) -> Option<Seve
         let mut sockets = model.sockets_of(waiter);
         sockets.any(|socket| !socket.messages.is_empty() || socket.listens_like_nccl())
     };
-    let is_final = launch.end.is_some()
-        || process.is_torchrun()
-        || process.attempt().is_some()
-        || has_spoken();
+    let is_final =
+        launch.end.is_some() || process.is_agent || process.attempt().is_some() || has_spoken();
     match ending {
         _ if launch.timed_out.is_some() => Some(Severity::Error),
         // Somebody who stops a job at once has not shown that it would never have started.

@@ -1,6 +1,5 @@
 //! How findings name processes, ranks, places and amounts.
 
-use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use crate::model::{Advert, Model, Place, Process, ProcessRef};
@@ -133,17 +132,6 @@ fn scaled(amount: f64, unit: &str) -> String {
 
 pub fn percent(share: f64) -> String {
     format!("{:.*}%", usize::from(share > 0.0 && share < 0.1), share * 100.0)
-}
-
-/// How to give this process another address for its master. torchrun overwrites `MASTER_ADDR`.
-pub fn master_setting(model: &Model, process: ProcessRef, ip: IpAddr) -> String {
-    let agent = model.lineage(process).map(|one| &model[one]).find(|one| one.is_torchrun());
-    let agent = agent.map(|agent| &agent.facts);
-    match agent.map(|agent| (agent.flags.contains_key("rdzv-endpoint"), agent.meeting_place())) {
-        Some((true, Some((_, port)))) => format!("--rdzv-endpoint={}", SocketAddr::new(ip, port)),
-        Some(_) => format!("--master-addr={ip}"),
-        None => format!("MASTER_ADDR={ip}"),
-    }
 }
 
 pub fn firewall_rule(rule: &FirewallRule) -> String {

@@ -151,7 +151,7 @@ fn is_blocked(model: &Model, handle: &Handle, wait: &Wait) -> bool {
     };
     match (handle.library, model.posture(rank)) {
         (_, Some(Posture::Elsewhere)) => false,
-        (Library::Gloo, _) => waited >= model.last_call(rank),
+        (Library::Gloo | Library::Mpi, _) => waited >= model.last_call(rank),
         (Library::Nccl, posture) => matches!(posture, Some(Posture::OnGpu | Posture::InCollective)),
     }
 }

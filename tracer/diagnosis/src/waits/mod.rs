@@ -46,6 +46,8 @@ pub enum On {
     StoreClients,
     /// torchrun's head waits for the other agents.
     Nodes,
+    /// The other ranks, in a call by this name that nobody hosts.
+    SetUp(&'static str),
     /// The rest of this one of [`Model::groups`].
     Group(usize),
     /// A key under which a rank is to say where the others find it.
@@ -127,7 +129,10 @@ impl Wait {
         match &self.on {
             On::Dial(target) => format!("a connection to {target}"),
             On::Answer(target) => format!("an answer from {target}"),
-            On::StoreClients => "every rank to reach the store".into(),
+            On::StoreClients => {
+                format!("every rank to reach the {}", model.terms_of_job(self.job).meeting)
+            }
+            On::SetUp(name) => format!("the other ranks in {name}"),
             On::Nodes => "the other nodes".into(),
             On::Group(index) => {
                 let group = &model.groups[*index];
@@ -135,8 +140,8 @@ impl Wait {
                 format!("the rest of {}{size}", group.library.group_name())
             }
             On::Address(Library::Nccl, key) => format!("the NCCL id under the store key {key}"),
-            On::Address(Library::Gloo, key) => {
-                format!("the Gloo address under the store key {key}")
+            On::Address(library, key) => {
+                format!("the {library} address under the store key {key}")
             }
             On::Key(key) => format!("the store key {key}"),
             On::Collective { communicator, number } => {

@@ -39,8 +39,10 @@ impl Suspects {
 
 impl Wait {
     fn is_for_members(&self) -> bool {
-        matches!(self.on, On::StoreClients | On::Nodes | On::Group(_) | On::Address(..))
-            || self.on.is_in_mid_run()
+        matches!(
+            self.on,
+            On::StoreClients | On::Nodes | On::SetUp(_) | On::Group(_) | On::Address(..)
+        ) || self.on.is_in_mid_run()
     }
 
     /// Whether it cannot end without this rank.

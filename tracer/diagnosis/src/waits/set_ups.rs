@@ -6,8 +6,12 @@ use ranksnoop_capture::{Direction, Rank};
 
 use super::{Holder, On, Wait};
 use crate::adapters::torch::{self, Key};
-use crate::adapters::{nccl, store, torchrun};
+use crate::adapters::{self, nccl};
+use crate::durations::IDLE;
 use crate::model::{Group, JobRef, Library, Model, ProcessRef, Protocol, Socket};
+
+/// A process may have dialled in vain a million times.
+const MOST_LATER: usize = 64;
 
 pub fn find(model: &Model) -> Vec<Wait> {
     let groups = model.groups.iter().enumerate();
@@ -18,15 +22,7 @@ pub fn find(model: &Model) -> Vec<Wait> {
         let is_current = |key: &ProcessRef| !model[*key].succeeded() && !model.is_superseded(*key);
         let processes: Vec<_> = model[job].processes.iter().copied().filter(is_current).collect();
         let sockets = || processes.iter().flat_map(|process| model.sockets_of(*process));
-        for process in &processes {
-            waits.extend(match model[*process].is_agent {
-                true if model[job].ranks.is_empty() => {
-                    torchrun::wait_for_nodes(model, job, *process)
-                }
-                true => None,
-                false => for_clients(model, job, *process),
-            });
-        }
+        waits.extend(adapters::waits_for_members(model, job, &processes));
         waits.extend(for_keys(model, job, sockets()));
         let in_vain = sockets().filter(|socket| {
             socket.target().is_some_and(|target| {
@@ -81,33 +77,6 @@ fn in_subgroup(model: &Model, group: &Group) -> Option<Holder> {
         ranges: group.absent.iter().map(range).collect(),
         except: came.into_values().map(Rank).collect(),
     })
-}
-
-/// The rank that hosts the store goes no further until every rank has connected.
-fn for_clients(model: &Model, job: JobRef, host: ProcessRef) -> Option<Wait> {
-    let count = store::count(model, host)?;
-    let own_size = model[host].member.as_ref().and_then(|member| member.world_size);
-    let is_short = own_size.map_or(count.is_polling, |size| count.clients < size.into());
-    if !is_short || model[count.socket.host].has_gap_since(count.socket.opened) {
-        return None;
-    }
-    let captured = model.current_ranks(job).iter().filter(|(_, rank)| {
-        model[**rank].member.as_ref().is_some_and(|member| member.reached_store.is_some())
-    });
-    let came: BTreeSet<_> = (captured.map(|(rank, _)| *rank))
-        .chain(model[job].uncaptured.iter().map(|one| one.rank))
-        .collect();
-    let holder = match own_size.or(model.world_size(job)).filter(|size| *size <= 1 << 20) {
-        Some(size) if count.clients < size.into() => Holder::Among {
-            in_group: BTreeSet::new(),
-            count: size as usize - count.clients as usize,
-            ranges: vec![Rank(0)..=Rank(size - 1)],
-            except: came,
-        },
-        _ => Holder::Unknown,
-    };
-    let (socket, since) = (Some(count.socket.key), count.last_arrival);
-    Some(Wait { job, on: On::StoreClients, waiters: vec![host], socket, since, holder })
 }
 
 fn for_keys<'a>(
@@ -214,7 +183,18 @@ fn for_answers<'a>(
         let (Some(target), Some(owner)) = (socket.target(), socket.owner) else { continue };
         let unanswered = socket.greeted_store().is_some() && socket.bytes.arrived == 0;
         // A rank that has its peers is not held up by a logger's or an exporter's dials.
-        let holds_it_up = socket.protocol.is_training() || !model[owner].is_connected();
+        // Nor is one by a refusal that it has gone on from, as hwloc does from each X display.
+        let went_on = || {
+            let is_later = |other: &Socket| {
+                other.opened > socket.opened && (other.listening.is_some() || other.is_connection())
+            };
+            let Some((refused, _)) = socket.dial_error() else { return false };
+            !model[owner].meets_at(target.port())
+                && (model.last_seen(owner).since(refused) > IDLE
+                    || model.sockets_of(owner).rev().take(MOST_LATER).any(is_later))
+        };
+        let holds_it_up =
+            socket.protocol.is_training() || !model[owner].is_connected() && !went_on();
         let on = match socket.is_attempt() {
             true if holds_it_up => On::Dial(target),
             false if unanswered && !socket.has_store_reply(Direction::Received) => {

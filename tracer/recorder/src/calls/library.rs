@@ -43,6 +43,7 @@ impl LibraryCalls {
             (Action::GraphLaunch, _) => "cuda",
             (_, Library::Gloo) => "gloo",
             (_, Library::Nccl) => "nccl",
+            (_, Library::Mpi) => return None,
         };
         // Both of a Gloo group's destructors are probed, and the second finds nothing.
         if action == Action::Destroy && library == Library::Gloo && record.token == 0 {

@@ -7,11 +7,13 @@ use ranksnoop_capture::{Pid, ProcessFacts, ProcessId, Rank};
 
 /// Ancestors beyond these are not looked at.
 const GENERATIONS: usize = 16;
+/// What commonly stands between a launcher and a rank.
+const SHELLS: [&str; 7] = ["bash", "dash", "env", "sh", "time", "timeout", "zsh"];
 
 /// Why a process may be a rank, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
-    /// It is Python and has a launcher's variable, as all that a rank starts have too.
+    /// It is Python or MPI's, and has a launcher's variable, as all that a rank starts have too.
     Named,
     /// It has such a variable or a training library, and a connection older than the recording.
     Connected,
@@ -45,16 +47,18 @@ pub fn among(
 }
 
 fn part(facts: &ProcessFacts, progress: &Progress) -> Option<Part> {
-    let is_named = facts.launcher_rank().is_some();
+    let is_named = facts.launcher_rank().is_some() || facts.variable("NODE_RANK").is_some();
     let trains = facts.libraries.as_ref().is_some_and(|found| found.torch || found.nccl.is_some());
-    if facts.is_torchrun() || facts.outside {
+    if facts.launcher().is_some() || facts.outside {
         None
     } else if progress.is_member(facts.process) {
         Some(Part::Member)
     } else if (is_named || trains) && progress.has_old_connection(facts.process) {
         Some(Part::Connected)
     } else {
-        (is_named && is_python(facts)).then_some(Part::Named)
+        let is_mpi_program =
+            facts.variable("PMI_RANK").is_some() && !SHELLS.contains(&&*facts.name);
+        (is_named && is_python(facts) || is_mpi_program).then_some(Part::Named)
     }
 }
 

@@ -6,7 +6,7 @@ use procfs::FromRead;
 use procfs::process::{Stat, Status};
 
 use super::freezer;
-use crate::proc::Handle;
+use crate::proc::{self, Handle};
 use ranksnoop_capture::ThreadState;
 
 const GLANCES: usize = 7;
@@ -46,9 +46,25 @@ impl<'a> Thread<'a> {
     fn glance(self) -> Glance {
         let letter = Stat::from_read(self.read("stat").as_bytes()).map_or('?', |stat| stat.state);
         match letter {
-            'S' | 'D' | 'I' => classify(letter, &self.read("syscall"), &self.read("wchan")),
+            'S' | 'D' | 'I' => {
+                let call = self.read("syscall");
+                let glance = classify(letter, &call, &self.read("wchan"));
+                let state =
+                    if self.reads_launcher(&call) { ThreadState::OnLauncher } else { glance.state };
+                Glance { state, ..glance }
+            }
             _ => classify(letter, "", ""),
         }
+    }
+
+    fn reads_launcher(self, call: &str) -> bool {
+        let Some(arguments) = call.strip_prefix(&format!("{} 0x", libc::SYS_read)) else {
+            return false;
+        };
+        let environ = self.process.text("environ").unwrap_or_default();
+        let descriptor =
+            proc::variable(&environ, "PMI_FD").and_then(|number| number.parse::<u32>().ok());
+        descriptor.is_some_and(|descriptor| arguments.starts_with(&format!("{descriptor:x} ")))
     }
 }
 

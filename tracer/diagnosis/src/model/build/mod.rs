@@ -184,6 +184,7 @@ impl<'c> Reader<'_, 'c> {
                     job: JobRef(0),
                     attached: *attached,
                     started: at,
+                    is_service: false,
                     timed_out: None,
                     signals: Vec::new(),
                     end: None,
@@ -278,6 +279,9 @@ impl<'c> Reader<'_, 'c> {
             activity: Activity::default(),
             unprobed: Vec::new(),
             stacks: Vec::new(),
+            framework: None,
+            stated_rank: None,
+            is_borrowed: false,
             is_agent: false,
             store_port: None,
         });

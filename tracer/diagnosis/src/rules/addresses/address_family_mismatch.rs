@@ -172,7 +172,7 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
             format!(
                 "give the master's {} address: {}",
                 family(other),
-                words::master_setting(model, attempt.owner, other)
+                model.address_setting(attempt.owner, other, None)
             )
         }
         Some(other) => format!(

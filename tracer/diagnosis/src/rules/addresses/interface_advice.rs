@@ -72,12 +72,23 @@ pub fn fix(
     seen_from: HostRef,
 ) -> String {
     let mut hosts_by_advice: BTreeMap<String, (Vec<String>, Option<String>)> = BTreeMap::new();
+    let in_own_words = |interface: &str, host: &str, ip: &str| {
+        model.interface_setting(job, libraries.first().copied(), interface, host, ip)
+    };
     for (name, place) in affected {
         let (advice, why) = match *place {
             Some(Place::Host(host)) if let Some((interface, why)) = choose(model, job, host) => {
-                (set(model, host, interface, libraries), Some(why))
+                let (name, ip) = (
+                    shell_word(&interface.name),
+                    interface.addresses.first().map(|own| own.address.to_string()),
+                );
+                let own = in_own_words(&name, &model[host].name, &ip.unwrap_or_default());
+                (own.unwrap_or_else(|| set(model, host, interface, libraries)), Some(why))
             }
-            place => (look_up(model, job, libraries, place, seen_from), None),
+            place => {
+                let own = in_own_words("NAME", name, "ADDRESS");
+                (own.unwrap_or_else(|| look_up(model, job, libraries, place, seen_from)), None)
+            }
         };
         hosts_by_advice.entry(advice).or_insert((Vec::new(), why)).0.push(name.clone());
     }

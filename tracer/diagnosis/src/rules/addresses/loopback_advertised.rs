@@ -164,7 +164,14 @@ fn finding(
     finding.cause = publisher
         .and_then(|(case, process)| loopback_cause::of(model, library, process, case.address.ip()));
 
-    let libraries = library.map_or(vec![Library::Gloo, Library::Nccl], |library| vec![library]);
+    let libraries = match library {
+        Some(library) => vec![library],
+        None if first.publisher.is_some_and(|process| model.is_of_unknown_stack(process)) => {
+            Vec::new()
+        }
+        None => vec![Library::Gloo, Library::Nccl],
+    };
+    finding.cause.take_if(|_| libraries.is_empty());
     finding.fix = interface_advice::fix(model, job, &libraries, &affected, first.seen_at);
     if let Some((case, process)) = publisher
         && library == Some(Library::Nccl)

@@ -42,7 +42,7 @@ pub(super) fn case<'a>(
         _ if !victims.is_empty() => Some(Confidence::Proven),
         _ if model.succeeded(job) => None,
         // NCCL dials every address that it is given.
-        Library::Nccl => Some(Confidence::proven_if(origin.is_some())),
+        Library::Nccl | Library::Mpi => Some(Confidence::proven_if(origin.is_some())),
         Library::Gloo => match others()
             .filter(|other| dialling_order(other.address) > dialling_order(address))
             .map(|other| other.at)
@@ -79,7 +79,7 @@ pub(super) fn victims(
             .listeners_at(dial.host, address)
             .any(|listener| model.job_of_socket(listener).is_some());
         Some(Place::Host(dial.host)) != origin
-            && !answered
+            && (!answered || dial.is_misdirected)
             && (dial.dial_error().is_some() || dial.established.is_some())
     };
     model.dials_to(address).filter(|dial| wanted(dial)).filter(astray).collect()

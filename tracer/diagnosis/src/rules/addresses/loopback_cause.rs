@@ -45,7 +45,7 @@ pub fn of(
         (Some(Library::Nccl), _) if host.addresses().all(|ip| ip.is_loopback()) => {
             format!("{} has no other address", host.name)
         }
-        (Some(Library::Nccl), _) => setting,
+        (Some(Library::Nccl | Library::Mpi), _) => setting,
         (_, Some(line)) => {
             format!(
                 "line {} of /etc/hosts on {} maps its name {name} to {ip}, and {setting}",

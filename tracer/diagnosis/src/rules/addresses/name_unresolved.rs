@@ -153,7 +153,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     finding.fix = match address {
         Some(ip) => format!(
             "set {} in place of the name, or add `{ip} {}` to /etc/hosts on these hosts",
-            words::master_setting(model, case.process, ip),
+            model.address_setting(case.process, ip, None),
             shell_word(name)
         ),
         None => format!(

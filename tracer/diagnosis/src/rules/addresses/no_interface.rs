@@ -3,8 +3,8 @@ use std::collections::BTreeSet;
 use ranksnoop_capture::Interface;
 
 use super::interface_advice::{self, AffectedHosts};
-use crate::adapters::{gloo, nccl};
-use crate::model::{JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
+use crate::adapters::{gloo, mpi, nccl};
+use crate::model::{Ending, JobRef, Library, Model, Moment, Place, Process, ProcessRef, Socket};
 use crate::rules::{Confidence, Finding, Severity, words};
 use crate::waits::On;
 
@@ -17,7 +17,8 @@ rule! {
     /// **You may see** NCCL's `no socket interface found`, or Gloo's `Unable to find address for`.
     ///
     /// **How it is found.** A rank fails without having opened a listener for the library, and
-    /// `NCCL_SOCKET_IFNAME` or `GLOO_SOCKET_IFNAME` at its launch fits no interface that has an address.
+    /// `NCCL_SOCKET_IFNAME`, `GLOO_SOCKET_IFNAME`, Open MPI's `btl_tcp_if_include` or MPICH's
+    /// `UCX_NET_DEVICES` at its launch fits no interface that has an address.
     /// It is `likely` unless the job is seen to use that library.
     ///
     /// **Fix.** Set the variable to one of the interfaces that the host has.
@@ -27,7 +28,8 @@ rule! {
 fn check(model: &Model) -> Vec<Finding> {
     let jobs = model.job_refs().filter(|job| !model.succeeded(*job));
     let of_job = |job| {
-        let findings = [Library::Nccl, Library::Gloo].map(|library| finding(model, job, library));
+        let findings = [Library::Nccl, Library::Gloo, Library::Mpi]
+            .map(|library| finding(model, job, library));
         findings.into_iter().flatten().min_by_key(|finding| finding.confidence)
     };
     jobs.filter_map(of_job).collect()
@@ -38,11 +40,22 @@ fn usable(model: &Model, process: ProcessRef) -> impl Iterator<Item = &Interface
     all.filter(|interface| !interface.addresses.is_empty())
 }
 
+fn variable(process: &Process, library: Library) -> &'static str {
+    if library == Library::Mpi {
+        mpi::interface_variable(process)
+    } else {
+        library.interface_variable()
+    }
+}
+
 /// When the process failed, if the setting kept it from using the library.
 fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
-    let (process, value) = (&model[key], model[key].setting(library.interface_variable())?);
-    let ending =
-        model.ending_of(key).filter(|ending| ending.is_failure() && !ending.status.is_sigkill())?;
+    let (process, value) = (&model[key], model[key].setting(variable(&model[key], library))?);
+    // MPICH's launcher kills a rank that gives up.
+    let gave_up = |ending: &Ending| {
+        ending.is_failure() && (library == Library::Mpi || !ending.status.is_sigkill())
+    };
+    let ending = model.ending_of(key).filter(gave_up)?;
     let names = || usable(model, key).map(|interface| interface.name.as_str());
     let mut joinings = process.member.iter().flat_map(|member| &member.joinings);
     let (could_use, fits) = match library {
@@ -50,6 +63,10 @@ fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
             (process.nccl().is_some() || nccl::was_given_id(model, key))
                 && !model.sockets_of(key).any(Socket::listens_like_nccl),
             value.is_empty() || names().any(|name| nccl::selects(value, name)),
+        ),
+        Library::Mpi => (
+            process.is_started_by_mpi() && is_confined_to_tcp(model, key),
+            usable(model, key).any(|interface| mpi::selects(value, interface)),
         ),
         Library::Gloo => (
             process.has_torch() && process.member.is_some(),
@@ -62,8 +79,16 @@ fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
     let gave_up_waiting =
         model.waits_of(model.job_of(key)?).any(|wait| wait.waiters.contains(&key));
     let has_used_it = joinings.any(|joining| joining.library == library);
-    let has_other_reason = gave_up_waiting || has_used_it || process.is_torchrun();
+    let has_other_reason = gave_up_waiting || has_used_it || process.is_agent;
     (could_use && is_known && !fits && !has_other_reason).then_some(ending.at)
+}
+
+/// Whether a rank of MPI's needed TCP to reach another host, and made no connection.
+fn is_confined_to_tcp(model: &Model, key: ProcessRef) -> bool {
+    let (process, Some(job)) = (&model[key], model.job_of(key)) else { return false };
+    model[job].launches.iter().any(|launch| model[*launch].host != process.host)
+        && model[process.host].facts.as_ref().is_some_and(|host| host.rdma_ports.is_empty())
+        && !model.has_training_traffic(job)
 }
 
 fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
@@ -81,6 +106,7 @@ fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
     let has_no_other = match library {
         Library::Nccl => !model[key].has_torch(),
         Library::Gloo => model[key].nccl().is_none(),
+        Library::Mpi => false,
     };
     let uses_another =
         model.adverts.iter().any(|advert| advert.job == job && advert.library != library);
@@ -90,7 +116,7 @@ fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
     }
 
     let (process, host, variable) =
-        (&model[key], &model[model[key].host], library.interface_variable());
+        (&model[key], &model[model[key].host], variable(&model[key], library));
     let value = process.setting(variable)?;
     let summary =
         format!("{variable}={} matches no interface on {}", words::shell_word(value), host.name);

@@ -32,7 +32,8 @@ rule! {
 struct Case<'a> {
     attempt: Attempt<'a>,
     advert: Option<&'a Advert>,
-    library: Library,
+    /// `None` for a stack that has no adapter.
+    library: Option<Library>,
     /// The name of the host that gave out the address, and where it is.
     host_name: String,
     place: Option<Place>,
@@ -67,7 +68,8 @@ fn case<'a>(
 ) -> Option<Case<'a>> {
     let (here, ip) = (attempt.socket.host, attempt.target.ip());
     let stays_here = model[here].has(ip);
-    let was_here = model.listeners_at(here, attempt.target).next().is_some();
+    let was_here =
+        !attempt.socket.is_misdirected && model.listeners_at(here, attempt.target).next().is_some();
     // Only the listener's own host would refuse on its behalf, and then the address is good.
     let refused_there =
         attempt.errno == Some(Errno::REFUSED) && !stays_here && attempt.listener.is_none();
@@ -84,17 +86,19 @@ fn case<'a>(
     {
         return None;
     }
-    if let Some(listener) = attempt.listener.filter(|listener| listener.local.ip() == ip) {
+    let gave_it_out = |listener: &&Socket| listener.local.ip() == ip || listener.serves.is_some();
+    if let Some(listener) = attempt.listener.filter(gave_it_out) {
         let theirs = working(model.job_of_socket(listener)?, listener.host);
         let by_another =
             theirs.filter(|socket| socket.local.ip() != ip || is_translated(model, socket));
         let nccl = listener.listens_like_nccl()
             || model[listener.owner?].nccl().is_some() && !model[listener.owner?].has_gloo_thread();
-        let library = advert
-            .map_or(if nccl { Library::Nccl } else { Library::Gloo }, |advert| advert.library);
+        let is_unknown = model.is_of_unknown_stack(attempt.owner) && !nccl;
+        let guessed = (!is_unknown).then_some(if nccl { Library::Nccl } else { Library::Gloo });
+        let library = advert.map(|advert| advert.library).or(guessed);
         // Ports coincide, so a listener of another job must at least be on a dead end.
         let related = model.job_of_socket(listener) == Some(attempt.job)
-            && (advert.is_some() || nccl || model[attempt.owner].undecoded);
+            && (advert.is_some() || nccl || is_unknown || model[attempt.owner].undecoded);
         let (host_name, place) =
             (model[listener.host].name.clone(), Some(Place::Host(listener.host)));
         let shown = related && by_another.is_some()
@@ -127,7 +131,7 @@ fn case<'a>(
     (place.is_some() || other_name && (stays_here || is_link_local(ip))).then(|| Case {
         attempt,
         advert: Some(advert),
-        library: advert.library,
+        library: Some(advert.library),
         host_name: name,
         place,
         working: far.and(Some(seen_on)).filter(|_| place.is_some()),
@@ -141,8 +145,9 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
     let interface = attempt.listener.and_then(|listener| model[listener.host].interface_with(ip));
     let of = interface.map_or(String::new(), |interface| format!(" of {}", interface.name));
     let summary = format!(
-        "{} gave out the {library} address {ip}{of}, which {} cannot reach",
-        host_name, near.name
+        "{host_name} gave out the {}address {ip}{of}, which {} cannot reach",
+        library.map_or(String::new(), |library| format!("{library} ")),
+        near.name
     );
     let mut finding = Finding::new(model, job, attempt.dialled, Severity::Error, summary);
     match (attempt.listener, advert) {
@@ -206,7 +211,7 @@ fn finding(model: &Model, job: JobRef, cases: &[Case]) -> Option<Finding> {
 
     finding.fix = match contained {
         true => "give the containers the host's network (docker run --network host, or hostNetwork: true), or one that is routed between the hosts. Publishing ports is not enough".into(),
-        false => interface_advice::fix(model, job, &[*library], &affected, attempt.socket.host),
+        false => interface_advice::fix(model, job, library.as_slice(), &affected, attempt.socket.host),
     };
     Some(finding)
 }

@@ -26,9 +26,10 @@ pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
     };
     let near = &model[attempt.socket.host];
     let range = far.unwrap_or(near).facts.as_ref().and_then(|facts| facts.ephemeral_ports.clone());
-    let ports = range.as_ref().map_or("the whole ephemeral range".into(), |range| {
-        format!("ports {}-{}", range.start(), range.end())
-    });
+    let of_stack = model.terms(attempt.owner).fixed_ports;
+    let spell = |range: &RangeInclusive<u16>| format!("ports {}-{}", range.start(), range.end());
+    let ephemeral = range.as_ref().map_or("the whole ephemeral range".into(), spell);
+    let ports = Vec::from_iter(of_stack.iter().map(spell).chain([ephemeral])).join(", on ");
     let advice = format!(
         "allow TCP between all of the job's hosts, in both directions, on {ports} and on the master's port"
     );
@@ -41,11 +42,12 @@ pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
         let own = near.interfaces().iter().chain(far.iter().flat_map(|far| far.interfaces()));
         let subnet = own.flat_map(|interface| &interface.addresses).find(|own| own.contains(peer));
         let (range, port) = (range.clone()?, attempt.target.port());
-        let fixed = (!range.contains(&port)).then_some(port..=port);
+        let ranges = merged(of_stack.iter().cloned().chain([range]).collect());
+        let fixed = (!ranges.iter().any(|range| range.contains(&port))).then_some(port..=port);
         let opening = Opening {
             way: walk.syn.way,
             peers: subnet.map_or(Prefix::of_one(peer), |subnet| subnet.network()),
-            ports: fixed.into_iter().chain([range]).collect(),
+            ports: fixed.into_iter().chain(ranges).collect(),
         };
         let command = opening.command(stop.at, walk)?;
         Some(format!(
@@ -54,6 +56,19 @@ pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
         ))
     };
     advice + &path.sides().filter_map(on_host).collect::<String>()
+}
+
+/// nft refuses a set whose ranges overlap.
+fn merged(mut ranges: Vec<RangeInclusive<u16>>) -> Vec<RangeInclusive<u16>> {
+    ranges.sort_by_key(|range| *range.start());
+    ranges.dedup_by(|later, earlier| {
+        let overlaps = later.start() <= earlier.end();
+        if overlaps {
+            *earlier = *earlier.start()..=*earlier.end().max(later.end());
+        }
+        overlaps
+    });
+    ranges
 }
 
 impl Opening {

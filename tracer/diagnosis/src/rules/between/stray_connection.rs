@@ -91,7 +91,7 @@ fn is_stranger(model: &Model, job: JobRef, socket: &Socket) -> bool {
         // An agent without a wrapper tries the store's port with an empty connection, and a relay may have been emptied.
         let is_server = model.sockets_of(caller).any(|other| other.is_inbound());
         return !is_server
-            && !model[caller].is_torchrun()
+            && !model[caller].is_agent
             && !model.sockets_of(caller).any(|other| {
                 other.protocol.is_training()
                     && other.peer.is_some_and(|peer| !model[peer].messages.is_empty())

@@ -5,6 +5,7 @@
 mod addresses;
 mod between;
 mod collectives;
+mod frameworks;
 mod innocence;
 mod limits;
 mod members;
@@ -35,6 +36,7 @@ fn all() -> Vec<Case> {
         members::ALL,
         ports::ALL,
         speed::ALL,
+        frameworks::ALL,
     ]
     .concat()
 }

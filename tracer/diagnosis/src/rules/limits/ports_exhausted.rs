@@ -80,7 +80,7 @@ fn is_futile(model: &Model, dial: &Socket) -> bool {
 /// Whether Gloo put this listener on loopback because its real address had no port left.
 pub fn is_last_resort(model: &Model, listener: &Socket) -> bool {
     let just_refused = |other: &Socket| {
-        other.refusal.is_some_and(|Refusal { at, address, errno }| {
+        other.refusal.is_some_and(|Refusal { at, address, errno, .. }| {
             errno == Errno::ADDRESS_IN_USE
                 && address.port() == 0
                 && !address.ip().is_loopback()

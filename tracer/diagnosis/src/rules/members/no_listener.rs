@@ -2,6 +2,7 @@ use std::net::SocketAddr;
 
 use ranksnoop_capture::Errno;
 
+use crate::adapters;
 use crate::model::{Model, Place, ProcessRef, Socket};
 use crate::rules::words::{self, count};
 use crate::rules::{Confidence, Finding, by_job, patience};
@@ -62,7 +63,7 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
         let owner = dial.owner.map(|owner| &model[owner]);
         owner.map(|owner| {
             (
-                owner.exit.is_none() || owner.member.is_some() || owner.is_torchrun(),
+                owner.exit.is_none() || owner.member.is_some() || owner.is_agent,
                 std::cmp::Reverse(dial.opened),
             )
         })
@@ -74,7 +75,7 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
     let since = if was_there { model[waiter].started } else { wait.since };
     let severity = patience::severity(model, waiter, since)?;
     let place = model.place_of(target.ip(), first.host);
-    let master = words::place(model, place);
+    let (master, terms) = (words::place(model, place), model.terms(waiter));
     let summary = format!("nothing listens on {target}, where the ranks are to meet");
     let mut finding = Finding::new(model, wait.job, first.opened, severity, summary);
     let attempts = refusals(model, wait).filter(|dial| dial.owner == first.owner).count();
@@ -84,8 +85,10 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
     finding.fix = match model[waiter].uses_etcd() {
         true => format!("start etcd on {target}, or correct --rdzv-endpoint"),
         false => format!(
-            "start rank 0 on {master} with port {}, or give every rank the address of the host that has it",
-            target.port()
+            "start {} on {master} with port {}, or give every {} the address of the host that has it",
+            terms.head,
+            target.port(),
+            if terms.head == "rank 0" { "rank" } else { terms.node }
         ),
     };
     let Place::Host(host) = place else {
@@ -97,22 +100,36 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
     let came_up = |socket: &Socket| {
         socket.listening.is_some() && socket.closed.is_none_or(|closed| closed > first.opened)
     };
-    if model.on_port(host, target.port()).any(came_up) {
+    if model.listeners_at(host, target).any(came_up) {
         return None;
+    }
+    if let Some(listener) = model.on_port(host, target.port()).find(|socket| came_up(socket)) {
+        finding.cite(model, listener.opened, listener, format!("listened on {}", listener.local));
+        finding.sort_evidence();
+        finding.cause =
+            Some(format!("on {master} that port is open on {} alone", listener.local.ip()));
+        finding.fix = format!(
+            "have {} listen on {} or on every address",
+            words::briefly(model, listener.owner),
+            target.ip()
+        );
+        return model.job_of_socket(listener).map(|_| finding);
     }
     let elsewhere =
         model.waits_of(wait.job).find(|other| matches!(other.on, On::StoreClients | On::Nodes));
+    let hosted =
+        || model[wait.job].processes.iter().find_map(|host| adapters::open_meeting(model, *host));
+    let elsewhere = elsewhere.and_then(|other| Some(&model[other.socket?])).or_else(hosted);
     let was_watched =
         !model[host].has_gap_since(first.opened) && model[host].watched_until > first.opened;
     let is_inferred =
         model[waiter].store_port.is_some() && model[waiter].facts.meeting_place().is_none();
     finding.confidence =
         Confidence::proven_if(was_watched && (!is_inferred || elsewhere.is_some()));
-    let is_head = |dial: &&Socket| {
-        dial.host == host && dial.owner.is_some_and(|owner| model[owner].is_torchrun())
-    };
+    let is_head =
+        |dial: &&Socket| dial.host == host && dial.owner.is_some_and(|owner| model[owner].is_agent);
     if let Some(store) = elsewhere {
-        point_to(model, &model[store.socket?], waiter, target, &mut finding);
+        point_to(model, store, waiter, target, &mut finding);
     } else if let Some(head) = refusals(model, wait).find(is_head)
         && !target.ip().is_loopback()
         && !model[waiter].uses_etcd()
@@ -126,11 +143,10 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
             );
         }
         finding.cause = Some(format!(
-            "torchrun on {master} did not take itself for the endpoint's host, and never tried to listen"
+            "{} on {master} did not take itself for the endpoint's host, and never tried to listen",
+            terms.launcher
         ));
-        finding.fix = format!(
-            "on {master}, give torchrun --rdzv-conf is_host=1 with the c10d backend, or --node-rank 0 with the static one"
-        );
+        finding.fix = format!("on {master}, give {} {}", terms.launcher, terms.first_node);
     }
     finding.sort_evidence();
     Some(finding)
@@ -145,11 +161,12 @@ fn point_to(
     finding: &mut Finding,
 ) {
     let (port, host) = (store.target().unwrap_or(store.local).port(), &model[store.host]);
+    let meeting = model.terms(waiter).meeting;
     finding.cite(
         model,
         store.opened,
         store,
-        format!("hosted the store on port {port}, and waited for its clients"),
+        format!("hosted the {meeting} on port {port}, and waited for its clients"),
     );
     finding.blame(model, [model[waiter].host]);
     let reachable = |ip: &std::net::IpAddr| {
@@ -157,22 +174,30 @@ fn point_to(
             && model[model[waiter].host].route_to(*ip).is_some()
             && !crate::model::is_link_local(*ip)
     };
+    let address = host.addresses().find(reachable);
     if port != target.port() {
-        finding.summary += &format!("; the store is on port {port}");
-        finding.cause = Some(
-            "the ranks have different ports for the master, as when each picks a free one".into(),
+        finding.summary += &format!("; the {meeting} is on port {port}");
+        let was_chosen = !host.is_ephemeral(port);
+        let as_when = if was_chosen { "" } else { ", as when each picks a free one" };
+        finding.cause = Some(format!("the ranks have different ports for the master{as_when}"));
+        let setting = match address.filter(|_| model.terms(waiter).has_one_setting()) {
+            Some(ip) if was_chosen => model.address_setting(waiter, ip, Some(port)),
+            _ => model.port_setting(waiter, if was_chosen { port } else { 29500 }),
+        };
+        finding.fix = format!(
+            "choose the port once, before any rank starts, and give it to all of them: {setting}"
         );
-        finding.fix = "choose the port once, before any rank starts, and give it to all of them as MASTER_PORT".into();
         return;
     }
-    finding.summary += &format!("; the store is on {}", host.name);
+    finding.summary += &format!("; the {meeting} is on {}", host.name);
     finding.cause = Some(format!("{} leads each host to itself", target.ip()));
-    let address = host.addresses().find(reachable);
-    finding.fix = match (address, model[waiter].facts.meeting_place()) {
-        (Some(ip), Some(_)) => {
-            format!("on every host, set {}", words::master_setting(model, waiter, ip))
+    let has_setting =
+        model[waiter].facts.meeting_place().is_some() || model[waiter].framework.is_some();
+    finding.fix = match (address, has_setting) {
+        (Some(ip), true) => {
+            format!("on every host, set {}", model.address_setting(waiter, ip, None))
         }
-        (Some(ip), None) => format!(
+        (Some(ip), false) => format!(
             "give every rank the address of {} in place of localhost: tcp://{}",
             host.name,
             SocketAddr::new(ip, port)

@@ -88,7 +88,7 @@ fn duplicates(model: &Model, group: &Group) -> Option<Finding> {
 }
 
 fn duplicate_nodes(model: &Model, job: JobRef) -> Option<Finding> {
-    let agents = model[job].processes.iter().filter(|agent| model[**agent].is_torchrun());
+    let agents = model[job].processes.iter().filter(|agent| model[**agent].is_agent);
     let mut claims = agents.flat_map(|head| torchrun::node_claims(model, *head));
     let (node, calls) = claims.find_map(|((_, node), mut calls)| {
         let latest = calls.iter().map(|call| call.opened).max()?;

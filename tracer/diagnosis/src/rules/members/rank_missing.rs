@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 
 use ranksnoop_capture::{Collective, Rank};
 
+use crate::adapters::Terms;
 use crate::model::{JobRef, Library, Model, Moment, ProcessRef, Socket};
 use crate::rules::{Confidence, Evidence, Finding, Severity, calls, patience, words};
 use crate::waits::{Holder, On, Root, Suspects, Wait};
@@ -53,6 +54,7 @@ fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
     (finding.passing, finding.ranks) = (true, suspects.named().cloned().unwrap_or_default());
     finding.confidence = confidence.max(Confidence::proven_if(is_certain(model, root, &processes)));
     finding.blame(model, processes.iter().map(|rank| model[*rank].host));
+    let terms = model.terms_of_job(job);
     let verb = if severity == Severity::Error { "never came" } else { "not here yet" };
     (finding.summary, finding.fix) = match (suspects, &wait.holder) {
         (Suspects::Ranks(ranks) | Suspects::ByElimination(ranks), _) => {
@@ -60,11 +62,19 @@ fn finding(model: &Model, job: JobRef, root: &Root) -> Option<Finding> {
         }
         (Suspects::Candidates(ranks), holder) => of_candidates(model, wait, ranks, holder, verb),
         (Suspects::Unnumbered, Holder::Nodes { came, needed, absent }) => {
-            of_nodes(*came, *needed, absent, verb)
+            of_nodes(terms, *came, *needed, absent, verb)
         }
         (Suspects::Unnumbered, _) => (
-            format!("the store on {} waits for more clients, which {}", model[wait.host(model)].name, verb.replace("not", "are not")),
-            "look at the launcher's log on the other nodes, and compare their addresses and ports for the master".into(),
+            format!(
+                "the {} on {} waits for more clients, which {}",
+                terms.meeting,
+                model[wait.host(model)].name,
+                verb.replace("not", "are not")
+            ),
+            format!(
+                "look at the launcher's log on the other nodes, and compare their addresses and ports for the master; if they were never meant to start, correct {}",
+                terms.size
+            ),
         ),
     };
     if finding.confidence == Confidence::Likely && processes.len() < finding.ranks.len() {
@@ -133,7 +143,8 @@ fn of_ranks(
     let are_all_running = processes.iter().filter(ran_on).count() == ranks.len();
     let Some(rank) = processes.first().filter(|_| are_all_running) else {
         let fix = format!(
-            "look at the launcher's log for {who}; if that many ranks were never meant to start, correct the world size"
+            "look at the launcher's log for {who}; if that many ranks were never meant to start, correct {}",
+            model.terms_of_job(wait.job).size
         );
         return (format!("{who}{size} {verb}"), fix);
     };
@@ -158,7 +169,8 @@ fn set_up(model: &Model, wait: &Wait) -> String {
         On::Collective { communicator, .. } => {
             format!("a split of {}", calls::communicator(model, *communicator))
         }
-        _ => "the meeting at the store".into(),
+        On::SetUp(name) => (*name).into(),
+        _ => format!("the meeting at the {}", model.terms_of_job(wait.job).meeting),
     }
 }
 
@@ -189,6 +201,7 @@ fn of_candidates(
 }
 
 fn of_nodes(
+    Terms { launcher, node, size, .. }: &Terms,
     came: u32,
     needed: Option<u32>,
     absent: &BTreeSet<u32>,
@@ -199,19 +212,24 @@ fn of_nodes(
             let numbers = words::ranges(absent.iter().copied().map(Rank));
             let which = match absent.len() {
                 0 => String::new(),
-                1 => format!(": node {numbers}"),
-                _ => format!(": nodes {numbers}"),
+                1 => format!(": {node} {numbers}"),
+                _ => format!(": {node}s {numbers}"),
             };
-            format!("{} of torchrun's {needed} nodes {verb}{which}", needed.saturating_sub(came))
+            format!(
+                "{} of {launcher}'s {needed} {node}s {verb}{which}",
+                needed.saturating_sub(came)
+            )
         }
         None => format!(
-            "torchrun has {}, and the rest {}",
-            words::count(came, "node"),
+            "{launcher} has {}, and the rest {}",
+            words::count(came, node),
             verb.replace("not", "are not")
         ),
     };
-    let fix = "look at torchrun's log on the other nodes, and compare their endpoints; if they were never meant to start, correct --nnodes";
-    (summary, fix.into())
+    let fix = format!(
+        "look at {launcher}'s log on the other {node}s, and compare their endpoints; if they were never meant to start, correct {size}"
+    );
+    (summary, fix)
 }
 
 fn cite_wait(model: &Model, wait: &Wait, finding: &mut Finding) {
@@ -254,7 +272,7 @@ fn cite_wait(model: &Model, wait: &Wait, finding: &mut Finding) {
                 words::ranks(group.arrivals.iter().filter_map(|advert| advert.rank))
             )
         }
-        On::Nodes => {
+        On::Nodes | On::StoreClients if socket.is_inbound() => {
             let places =
                 callers().filter_map(|call| Some(words::place(model, model.far_place(call)?)));
             words::list(BTreeSet::from_iter(places))
@@ -280,6 +298,6 @@ fn state_of(model: &Model, rank: ProcessRef) -> String {
         }
         Some(ending) => format!("had started, and {ending}"),
         None if reached_store => "had started, and did not join this group".into(),
-        None => "had started, and did not reach the store".into(),
+        None => "had started, and did not try to meet the others".into(),
     }
 }

@@ -1,11 +1,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use crate::adapters::torch;
 use crate::model::{JobRef, Model, Moment, ProcessRef, Protocol, Socket};
 use crate::rules::{Finding, Severity, by_job, patience, words};
 use ranksnoop_capture::NcclLibrary;
 
 rule! {
-    /// The processes of one job have loaded different releases of NCCL, or of RCCL.
+    /// The processes of one job have loaded different releases of NCCL, RCCL or PyTorch.
     ///
     /// Releases differ in what they send, and none checks. A package list is no guide: what counts is
     /// the library that the loader found, which `LD_LIBRARY_PATH` or a second copy can change.
@@ -14,7 +15,8 @@ rule! {
     ///
     /// **How it is found.** The version is read from the library that each process has mapped. It takes
     /// the captures of hosts with both. It is a warning if the ranks connected all the same, and a
-    /// note if the job succeeded.
+    /// note if the job succeeded. Releases of PyTorch are named only when one's store does not answer
+    /// the other, as across 2.2 and 2.5.
     ///
     /// **Fix.** Install one release on every host, or point `LD_LIBRARY_PATH` at the same one.
     VersionSkew
@@ -38,7 +40,25 @@ fn check(model: &Model) -> Vec<Finding> {
     };
     by_job(model.process_refs().filter_map(user))
         .filter_map(|(job, users)| finding(model, job, &users))
+        .chain(model.job_refs().filter_map(|job| of_stores(model, job)))
         .collect()
+}
+
+fn of_stores(model: &Model, job: JobRef) -> Option<Finding> {
+    let ends @ [client, _] = torch::misunderstanding(model, job)?;
+    if !patience::did_harm(model, client.owner?, client.opened, client.opened) {
+        return None;
+    }
+    let release = |end: &Socket| model[end.owner?].torch_version();
+    let [(own, here), (other, there)] =
+        ends.map(|end| (release(end).unwrap_or_default(), &model[end.host].name));
+    let summary = format!("the job mixes PyTorch {own} on {here} with {other} on {there}");
+    let mut finding = Finding::new(model, job, client.opened, Severity::Error, summary);
+    finding.cite(model, client.opened, client, format!("got no answer from the store on {there}"));
+    finding.cause = Some("the stores of these releases number their requests differently".into());
+    finding.blame(model, [client.host]);
+    finding.fix = format!("use one PyTorch everywhere: on {here}, install torch=={other}");
+    Some(finding)
 }
 
 fn finding(model: &Model, job: JobRef, users: &[User]) -> Option<Finding> {

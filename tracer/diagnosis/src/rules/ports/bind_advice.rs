@@ -39,7 +39,10 @@ impl Conflict<'_> {
             model,
             at,
             self.socket,
-            format!("tried to bind {address} and got EADDRINUSE{times}"),
+            match self.refusal.by_calling {
+                true => format!("called {address} to see whether it was free, and got through"),
+                false => format!("tried to bind {address} and got EADDRINUSE{times}"),
+            },
         ));
         if let Some(holder) = self.holder
             && let Some((left, status)) = holder
@@ -79,9 +82,12 @@ impl Conflict<'_> {
                     words::shell_word(&format!("{root}:{other}"))
                 )
             }
-            _ if process.port_in("MASTER_PORT") == Some(port) => {
+            _ if process.meets_at(port)
+                || model.terms(self.process).fixed_ports.iter().any(|own| *own.start() == port) =>
+            {
                 format!(
-                    "give the job another port on every host, such as MASTER_PORT={other} (with torchrun, --master-port {other})"
+                    "give the job another port on every host, such as {}",
+                    model.port_setting(self.process, other)
                 )
             }
             _ => format!("give the job another port, such as {other}"),

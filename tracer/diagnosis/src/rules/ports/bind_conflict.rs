@@ -130,7 +130,7 @@ fn severity(
             socket.refusal.is_none() && (socket.listening.is_some() || socket.owner == Some(key))
         }
     };
-    if later.any(recovered) {
+    if !refusal.by_calling && later.any(recovered) {
         return None;
     }
     let needed =

@@ -1,0 +1,121 @@
+//! Open MPI and MPICH. `MPI_Init` opens a rank's listeners, and returns once every rank has done so.
+//! Their addresses pass through the launcher, and are not decoded.
+
+use std::collections::BTreeSet;
+
+use ranksnoop_capture::{Framework, Interface, Prefix, ThreadState};
+
+use crate::model::{JobRef, Library, Model, Moment, Process, ProcessRef, Socket};
+use crate::waits::{Holder, On, Wait};
+
+/// Open MPI's own transport takes the first free port from here.
+const FIRST_PORT: u16 = 1024;
+const MOST_RANKS_A_HOST: u16 = 1024;
+
+impl Process {
+    pub(crate) fn is_started_by_mpi(&self) -> bool {
+        ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| self.facts.variable(name).is_some())
+    }
+}
+
+fn first_port(process: &Process) -> u16 {
+    let setting = process.facts.variable("OMPI_MCA_btl_tcp_port_min_v4");
+    setting.and_then(|port| port.parse().ok()).unwrap_or(FIRST_PORT)
+}
+
+/// The variable that confines a rank to some interfaces.
+pub fn interface_variable(process: &Process) -> &'static str {
+    match process.facts.variable("OMPI_COMM_WORLD_RANK") {
+        Some(_) => "OMPI_MCA_btl_tcp_if_include",
+        None => "UCX_NET_DEVICES",
+    }
+}
+
+/// Whether such a setting may allow an interface. Open MPI takes subnets too, and UCX takes RDMA
+/// ports, patterns and `all`.
+pub fn selects(setting: &str, interface: &Interface) -> bool {
+    let allows = |entry: &str| match entry
+        .split_once('/')
+        .map(|(address, length)| (address.parse(), length.parse()))
+    {
+        Some((Ok(address), Ok(length))) => {
+            interface.addresses.iter().any(|own| Prefix { address, length }.contains(own.address))
+        }
+        _ => entry == interface.name || entry == "all" || entry.contains([':', '*', '^']),
+    };
+    setting.is_empty() || setting.split(',').any(allows)
+}
+
+/// PyTorch may link MPI and never start it, so it takes more than the library to know one.
+fn is_its_listener(process: &Process, socket: &Socket) -> bool {
+    let by_open_mpi = process.facts.has(Framework::OpenMpi)
+        && !socket.any_port
+        && socket.local.ip().is_unspecified()
+        && socket
+            .local
+            .port()
+            .checked_sub(first_port(process))
+            .is_some_and(|place| place < MOST_RANKS_A_HOST);
+    // UCX and libfabric listen on each address apart, as Gloo and NCCL do on one.
+    let by_fabric = matches!(process.framework, Some(Framework::OpenMpi | Framework::Mpich))
+        && socket.any_port
+        && !socket.local.ip().is_unspecified()
+        && !socket.listens_like_nccl();
+    socket.listening.is_some() && (by_open_mpi || by_fabric)
+}
+
+pub(super) fn recognise(model: &mut Model) {
+    for key in model.socket_refs() {
+        let owner = model[key].owner.map(|owner| &model[owner]);
+        if owner.is_some_and(|owner| {
+            owner.facts.launcher_rank().is_some() && is_its_listener(owner, &model[key])
+        }) {
+            model[key].serves = Some(Library::Mpi);
+        }
+    }
+}
+
+impl Model {
+    /// When it was seen to have called `MPI_Init`. MPICH opens no socket until every rank has, and
+    /// reads its launcher's descriptor meanwhile.
+    pub(crate) fn entered_mpi(&self, key: ProcessRef) -> Option<Moment> {
+        let is_denied = |socket: &Socket| {
+            self[key].is_started_by_mpi()
+                && socket.refusal.is_some_and(|one| one.address.port() == first_port(&self[key]))
+        };
+        let listener =
+            self.sockets_of(key).find(|one| one.serves == Some(Library::Mpi) || is_denied(one));
+        let reading =
+            self[key].stacks.iter().find(|one| one.stack.state == ThreadState::OnLauncher);
+        listener.map(|socket| socket.opened).or(reading.map(|reading| reading.since))
+    }
+}
+
+/// Only a captured rank can be seen not to have called it.
+pub(super) fn wait_in_init(model: &Model, job: JobRef) -> Option<Wait> {
+    let mut waiters = model.final_ranks(job);
+    waiters.retain(|rank| model.entered_mpi(*rank).is_some());
+    let since = waiters.iter().filter_map(|rank| model.entered_mpi(*rank)).max()?;
+    let may_have_come = |key: &&ProcessRef| {
+        let process = &model[**key];
+        process.undecoded
+            || model[process.host].has_gap_since(process.started)
+            || model.entered_mpi(**key).is_some()
+            || model.sockets_of(**key).any(|one| one.listening.is_some())
+    };
+    let started = model[job].processes.iter().filter(|key| model[**key].is_started_by_mpi());
+    let (came, others): (Vec<_>, Vec<_>) = started.partition(may_have_come);
+    let rank_of = |key: &ProcessRef| Some(model[*key].facts.launcher_rank()?.0);
+    let [came, others] =
+        [came, others].map(|keys| BTreeSet::from_iter(keys.into_iter().filter_map(rank_of)));
+    let (on, absent) = (On::SetUp("MPI_Init"), &others - &came);
+    let has_passed = waiters.iter().any(|rank| model[*rank].is_connected());
+    (!absent.is_empty() && !has_passed).then_some(Wait {
+        job,
+        on,
+        waiters,
+        socket: None,
+        since,
+        holder: Holder::Ranks(absent),
+    })
+}
