@@ -15,9 +15,7 @@ mpi.MPI_Finalize()";
 
 /// Four ranks on two hosts, each wrapped. In the place of ssh, mpiexec enters the other host.
 fn mpiexec(lab: &Lab, job: &str) -> Program {
-    let ssh = lab.path("ssh");
-    let namespaces = lab[1].netns_path();
-    lab.sh(0, &format!("printf '#!/bin/sh\\nshift 2\\nexec nsenter --net={namespaces} unshare --uts sh -c \"hostname node1; $*\"\\n' > {ssh}; chmod +x {ssh}"));
+    let ssh = lab.ssh();
     let mpi = Program::python(UNDER_MPI).arguments;
     lab.nccl(&nccl_library("2.32"), job, 99, 4)
         .env("UCX_TLS", "tcp,self")

@@ -12,6 +12,7 @@ mod bonds;
 mod clusters;
 mod command_line;
 mod firewalls;
+mod frameworks;
 mod frontends;
 mod gpu;
 mod guests;

@@ -15,6 +15,7 @@ fn all_say(ranks: &mut [Running], text: &str) {
 }
 
 fn pid_of_rank(lab: &Lab, rank: usize) -> Pid {
+    lab.wait_for_finding(&format!("rank {rank} on node{rank} (pid"));
     lab.wait_for_finding("connected to its peers");
     Pid::from_raw(lab.report().column("ranks", "pid")[rank].parse().unwrap())
 }

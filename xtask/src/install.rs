@@ -95,9 +95,10 @@ pub fn torch(sh: &Shell) -> Result<PathBuf> {
     conda(sh, &name, &[&format!("pytorch-cpu={TORCH}"), "numpy"])
 }
 
-/// The prefix of an environment that holds conda-forge's `packages`.
+/// The prefix of an environment that holds these packages of conda-forge's.
 pub fn conda(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
     once(sh, name, |dir| {
+        ensure!(on_path("micromamba"), "it comes from conda-forge; install micromamba");
         let create = "create --yes --quiet --always-copy --channel conda-forge".split(' ');
         Ok(cmd!(sh, "micromamba {create...} --prefix {dir} {packages...}").run()?)
     })

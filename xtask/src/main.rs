@@ -6,6 +6,7 @@ mod bundle;
 mod cross;
 mod dist;
 mod ebpf;
+mod frameworks;
 mod fuzz;
 mod gpu;
 mod guest;
@@ -62,6 +63,8 @@ enum Task {
     },
     /// Run rustfmt, clippy and the Python checks, with warnings denied
     Lint,
+    /// Test each launcher and framework, and write the table in docs/stacks.md
+    Stacks,
     /// Install PyTorch, NCCL and guest kernels, then run the tests
     Test {
         /// Add the slow suites: more kernels, more NCCL versions, slow scenarios, Slurm, the GPU check's rehearsal and the accuracy table
@@ -98,6 +101,7 @@ fn main() -> Result<()> {
             gpu::run(&sh, device, &arguments)
         }
         Task::Lint => lint::run(&sh),
+        Task::Stacks => frameworks::tabulate(&sh),
         Task::Test { full: true, arguments } => suites::scored(&sh, true, &arguments),
         Task::Test { full: false, arguments } => suites::test(&sh, false, &arguments),
         Task::Vm { architecture } => vm::run(&sh, architecture),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::guest::Flavour;
-use crate::{accuracy, bundle, guest, install};
+use crate::{accuracy, bundle, frameworks, guest, install};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
 pub const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
@@ -79,11 +79,14 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         sh.set_var("RANKSNOOP_TEST_TORCH_CUDA", install::torch_for_cuda(sh)?);
     }
 
+    let all_frameworks = full || arguments.iter().any(|argument| argument.contains("frameworks"));
+    frameworks::provide(sh, all_frameworks)?;
     if full || !arguments.is_empty() {
         sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
         sh.set_var("RANKSNOOP_TEST_RCCL", guest::rccl(sh)?);
     }
     let mut skipped = Vec::from_iter((!rehearse).then_some(NO_REHEARSAL));
+    skipped.extend((!all_frameworks).then_some("--skip=frameworks::slow::"));
     if (full || arguments.iter().any(|argument| argument.contains("kubernetes")))
         && install::on_path("micromamba")
     {
@@ -98,6 +101,9 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     );
     cmd!(sh, "cargo build --locked --package nccl-double --package gpu-check").run()?;
     cmd!(sh, "cargo test --locked --no-run").run()?;
+    if arguments.is_empty() {
+        cmd!(sh, "cargo test --locked --package xtask").run()?;
+    }
     let bundle = sh.current_dir().join("target/debug/gpu-bundle");
     bundle::assemble(sh, Path::new("target/debug"), &bundle)?;
     sh.set_var("RANKSNOOP_TEST_GPU_BUNDLE", bundle);

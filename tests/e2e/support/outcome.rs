@@ -7,8 +7,8 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::RANKSNOOP;
 use super::scores::{self, Planted};
+use super::{Program, RANKSNOOP};
 
 pub struct Outcome {
     pub json: Value,
@@ -175,18 +175,33 @@ impl Outcome {
         self
     }
 
+    #[track_caller]
+    pub fn fix(&self) -> &str {
+        self.json["findings"][0]["fix"].as_str().unwrap()
+    }
+
     /// What the first finding's fix first puts in backticks, less its `sudo`.
     #[track_caller]
     pub fn command(&self) -> String {
-        let fix = self.json["findings"][0]["fix"].as_str().unwrap();
-        fix.split('`').nth(1).unwrap().trim_start_matches("sudo ").into()
+        self.fix().split('`').nth(1).unwrap().trim_start_matches("sudo ").into()
+    }
+
+    /// The program with the options that the fix gives its launcher, or else with the fix's setting.
+    #[track_caller]
+    pub fn applied_to(&self, mut program: Program) -> Program {
+        if self.fix().contains(" `-") {
+            program.arguments.splice(1..1, self.command().split(' ').map(str::to_owned));
+            return program;
+        }
+        let (name, value) = self.setting();
+        program.with(&format!("{name}={}", value.trim_matches(['"', ','])))
     }
 
     /// The `NAME=value` in the first finding's fix.
     #[track_caller]
     pub fn setting(&self) -> (String, String) {
-        let fix = self.json["findings"][0]["fix"].as_str().unwrap();
-        let (name, value) = fix.split([' ', ';']).find_map(|word| word.split_once('=')).unwrap();
+        let (name, value) =
+            self.fix().split([' ', ';']).find_map(|word| word.split_once('=')).unwrap();
         (name.into(), value.into())
     }
 }

@@ -84,6 +84,18 @@ impl Program {
         self
     }
 
+    /// With `NAME=value` in the place of the argument that begins so, or else in the environment.
+    pub fn with(mut self, setting: &str) -> Self {
+        let (name, value) = setting.split_once('=').unwrap();
+        let Some(old) = self.arguments.iter_mut().find(|old| old.starts_with(&format!("{name}=")))
+        else {
+            assert!(!name.starts_with('-'), "the command has no {name}");
+            return self.env(name, value);
+        };
+        *old = setting.into();
+        self
+    }
+
     pub fn words(&self) -> Vec<&str> {
         self.arguments.iter().map(String::as_str).collect()
     }

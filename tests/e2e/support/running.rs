@@ -103,6 +103,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()));
+        }
         if matches!(self.child.try_wait(), Ok(None)) {
             // torchrun's workers have sessions of their own, and only it knows them.
             let _ = killpg(self.pid(), Signal::SIGTERM);

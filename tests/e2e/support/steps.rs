@@ -64,6 +64,31 @@ impl Lab {
         wait_until(finding, || report().contains(finding), report);
     }
 
+    /// Waits until every capture is complete. A launcher may end before the wrappers that it started.
+    pub fn wait_for_recorders(&self) {
+        let report = || super::ranksnoop(&["report", &self.path("captures")]).1;
+        wait_until("the captures end", || !report().contains("a capture ends early"), report);
+    }
+
+    /// A program that launchers take for ssh. It enters the host that it is given, in a clean
+    /// environment, and its command ends when it is ended.
+    pub fn ssh(&self) -> String {
+        let enter = |host: &super::network::Host| {
+            let [net, uts, mount] = host.namespace_paths();
+            format!("{}) enter='--net={net} --uts={uts} --mount={mount}';;\n", host.name)
+        };
+        let script = format!(
+            "#!/bin/sh\nwhile :; do case $1 in\n{}-[lo]) shift;;\n'') exit 255;;\nesac; shift; [ \"$enter\" ] && break; done
+            exec nsenter $enter env -i PATH=$PATH HOME=$HOME TMPDIR=$TMPDIR sh -c \"$*\"",
+            String::from_iter(self.network.hosts.iter().map(enter))
+        );
+        let ssh = self.path("ssh");
+        std::fs::write(self.path("ssh.txt"), script).unwrap();
+        // Another test's fork could hold a file that is written here open, and so busy.
+        self.sh(0, &format!("install {ssh}.txt {ssh}"));
+        ssh
+    }
+
     /// Waits until an NCCL rank of `job` on the host has started, and the host's capture shows `sign` this often.
     pub fn wait_for_check_in(&self, host: usize, sign: &str, times: usize) {
         let has_checked_in = || {

@@ -1,0 +1,54 @@
+//! Every case of every stack.
+
+mod launchers;
+mod mpi;
+mod pytorch;
+mod ray;
+
+use super::stack::PORT;
+use super::stacks::{JAX, PADDLE};
+
+#[test]
+fn jax_is_healthy() {
+    JAX.healthy();
+}
+
+#[test]
+fn jax_misses_a_process() {
+    JAX.missing_node(&["the coordinator on node0 waits for more", "num_processes"]);
+}
+
+#[test]
+fn jax_meets_a_firewall() {
+    JAX.firewall(&PORT.to_string());
+}
+
+#[test]
+fn jax_finds_its_port_taken() {
+    JAX.taken_port(&["coordinator_address="]);
+}
+
+#[test]
+fn paddle_is_healthy() {
+    PADDLE.healthy();
+}
+
+#[test]
+fn paddle_misses_a_node() {
+    PADDLE.missing_node(&["1 of paddle", "--nnodes"]);
+}
+
+#[test]
+fn paddle_has_a_loopback_address() {
+    PADDLE.loopback(&[]);
+}
+
+#[test]
+fn paddle_meets_a_firewall() {
+    PADDLE.firewall(&PORT.to_string());
+}
+
+#[test]
+fn paddle_finds_its_port_taken() {
+    PADDLE.taken_port(&["--master="]);
+}

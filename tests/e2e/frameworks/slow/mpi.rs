@@ -1,0 +1,127 @@
+//! Open MPI and MPICH, over their own TCP.
+
+use crate::frameworks::stack::{PORT, Stack};
+use crate::frameworks::stacks::{MPICH, OPEN_MPI, OPEN_MPI_5};
+use crate::support::{Lab, Program, squatter};
+
+/// UCX lists interfaces there, where a test's host has the machine's.
+fn show_interfaces_in_sysfs(lab: &Lab, host: usize) {
+    lab.sh(host, &format!(
+        "own={}; mkdir $own; mount -t sysfs sysfs $own
+         for part in class/net devices/virtual/net; do mount --bind $own/$part /sys/$part; done; umount $own",
+        lab.path(&format!("sys{host}"))
+    ));
+}
+
+#[test]
+fn the_interface_setting_matches_nothing() {
+    for (stack, variable) in [(OPEN_MPI, "OMPI_MCA_btl_tcp_if_include"), (MPICH, "UCX_NET_DEVICES")]
+    {
+        let (lab, astray) = (Lab::new(2), |program: Program| program.env(variable, "ens5"));
+        stack.start(&lab, 2, astray)[0].fails();
+        lab.wait_for_recorders();
+        let report = lab.report();
+        report
+            .names_all(&["no-interface"])
+            .says(&[&format!("{variable}=ens5"), "eth0 (192.168.77."]);
+        stack.runs_with_setting(&lab, &report, astray);
+    }
+}
+
+fn late_rank(stack: &Stack) {
+    let lab = Lab::new(2);
+    let report = stack.stuck(&lab, 2, "is in read_manifest", |program| program.env("LATE", 1));
+    report.names_ranks("rank-missing", &["node1"], "rank 1").says(&["MPI_Init"]);
+    stack.passed("missing member");
+}
+
+macro_rules! open_mpi {
+    ($($module:ident $stack:ident)*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn healthy() {
+                $stack.healthy();
+            }
+
+            #[test]
+            fn a_rank_never_reaches_mpi_init() {
+                late_rank(&$stack);
+            }
+
+            #[test]
+            fn bridges_in_one_subnet() {
+                $stack.bridges(["172.17.0.1/16", "172.17.0.2/16"], &["btl_tcp_if_include eth0"]);
+            }
+
+            #[test]
+            fn bridges_with_one_address() {
+                $stack.bridges(["172.17.0.1/16"; 2], &["reached its own host"]);
+            }
+
+            #[test]
+            fn firewall() {
+                $stack.firewall("32768-60999");
+            }
+        }
+    )*};
+}
+
+open_mpi!(open_mpi_4 OPEN_MPI open_mpi_5 OPEN_MPI_5);
+
+#[test]
+fn open_mpi_passes_over_a_taken_port_unless_it_has_no_other() {
+    let lab = Lab::new(2);
+    let _holder = lab.outsider(1, squatter(1024));
+    crate::support::all_succeed(OPEN_MPI.start(&lab, 2, |program| program));
+    lab.wait_for_recorders();
+    lab.report().is_clean();
+    let lab = Lab::new(2);
+    let _holder = lab.outsider(1, squatter(1024));
+    let one_port = |program: Program| {
+        program.env("OMPI_MCA_btl_tcp_port_range_v4", 1).env("OMPI_MCA_btl_tcp_disable_family", 6)
+    };
+    let report = OPEN_MPI.stuck(&lab, 2, "error[port-in-use]", one_port);
+    report.names("port-in-use", &["node1"]);
+    OPEN_MPI.runs_with_setting(&lab, &report, one_port);
+    OPEN_MPI.passed("taken port");
+}
+
+#[test]
+fn mpich_is_healthy_beside_a_bridge() {
+    let lab = Lab::new(2);
+    for host in 0..2 {
+        lab.add_bridge(host, "docker0", "172.17.0.1/16");
+        show_interfaces_in_sysfs(&lab, host);
+    }
+    crate::support::all_succeed(MPICH.start(&lab, 2, |program| program));
+    lab.wait_for_recorders();
+    assert_eq!(lab.report().is_clean().column("ranks", "host"), ["node0", "node1"]);
+    MPICH.passed("healthy");
+}
+
+#[test]
+fn a_rank_of_mpichs_never_reaches_mpi_init() {
+    late_rank(&MPICH);
+}
+
+#[test]
+fn mpich_is_given_an_interface_that_leads_nowhere() {
+    let lab = Lab::new(2);
+    for host in 0..2 {
+        lab.sh(host, &format!("ip link add ens5 up type veth peer name stub; ip link set stub up; ip address add 10.9.{host}.1/24 dev ens5; ip route add default dev eth0"));
+        lab.wait_for_link(host, "ens5");
+        show_interfaces_in_sysfs(&lab, host);
+    }
+    let astray = |program: Program| program.env("UCX_NET_DEVICES", "ens5");
+    let report = MPICH.stuck(&lab, 2, "error[unreachable-address]", astray);
+    report.names_all(&["unreachable-address"]).says(&["UCX_NET_DEVICES eth0"]);
+    MPICH.runs_with_setting(&lab, &report, astray);
+    MPICH.passed("wrong address");
+}
+
+#[test]
+fn mpich_meets_a_firewall() {
+    MPICH.firewall(&PORT.to_string());
+}
