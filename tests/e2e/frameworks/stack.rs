@@ -63,6 +63,7 @@ impl Stack {
         lab.wait_for_finding(finding);
         stop_all(&mut jobs);
         lab.wait_for_recorders();
+        jobs.iter().for_each(Running::end_orphans);
         lab.report()
     }
 
@@ -119,6 +120,7 @@ impl Stack {
         lab.wait_for_socket(1, "ESTAB|TIME-WAIT");
         lab.wait_for_finding(&format!(": {}", phrases[0]));
         stop_all(&mut jobs);
+        jobs.iter().for_each(Running::end_orphans);
         lab.report().names("rank-missing", &[]).says(phrases);
         self.passed("missing member");
     }
@@ -143,7 +145,10 @@ impl Stack {
     /// Each host has a bridge that leads nowhere.
     pub fn bridges(&self, addresses: [&str; 2], phrases: &[&str]) {
         let lab = Lab::new(2);
-        (0..).zip(addresses).for_each(|(host, address)| lab.add_bridge(host, "docker0", address));
+        for (host, address) in addresses.into_iter().enumerate() {
+            lab.add_bridge(host, "docker0", address);
+            show_interfaces_in_sysfs(&lab, host);
+        }
         let report = self.stuck(&lab, 2, "error[unreachable-address]", |program| program);
         report.names_all(&["unreachable-address"]).says(phrases);
         self.runs_with_setting(&lab, &report, |program| program);
@@ -171,6 +176,15 @@ impl Stack {
         self.runs_with_setting(&lab, &report, |program| program);
         self.passed("taken port");
     }
+}
+
+/// UCX lists interfaces there, where a test's host has the machine's.
+fn show_interfaces_in_sysfs(lab: &Lab, host: usize) {
+    lab.sh(host, &format!(
+        "own={}; mkdir $own; mount -t sysfs sysfs $own
+         for part in class/net devices/virtual/net; do mount --bind $own/$part /sys/$part; done; umount $own",
+        lab.path(&format!("sys{host}"))
+    ));
 }
 
 pub fn close_ports(lab: &Lab, open: &str) {

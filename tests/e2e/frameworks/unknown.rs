@@ -31,6 +31,17 @@ fn it_is_healthy() {
     lab.report().is_clean();
 }
 
+#[test]
+fn a_script_hides_its_crash() {
+    let lab = Lab::new(2);
+    let crash = |mut program: Program| {
+        program.arguments[2] += "; sys.exit(1)";
+        program.under(&["sh", "-c", "\"$@\" | cat", "sh"])
+    };
+    all_succeed(HOMEMADE.start(&lab, 2, crash));
+    assert_eq!(lab.report().json["verdict"], "inconclusive");
+}
+
 mod slow {
     use super::*;
 

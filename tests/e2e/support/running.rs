@@ -92,6 +92,11 @@ impl Running {
         self.output()
     }
 
+    /// DeepSpeed may end before its ranks, which then hold their ports.
+    pub fn end_orphans(&self) {
+        let _ = killpg(self.pid(), Signal::SIGKILL);
+    }
+
     /// Ends it as a user would, and waits.
     pub fn stop(&mut self) {
         if self.child.try_wait().unwrap().is_none() {

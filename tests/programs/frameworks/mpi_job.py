@@ -13,4 +13,6 @@ if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == os.envi
 
 from mpi4py import MPI  # noqa: E402
 
+# As in C. mpi4py would raise an error, and then wait for the other ranks.
+MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_ARE_FATAL)
 assert MPI.COMM_WORLD.allreduce(1) == MPI.COMM_WORLD.size

@@ -28,7 +28,6 @@ const ALLOWED: &[&str] = &[
     "NODE_RANK",
     "OMPI_COMM_WORLD_RANK",
     "OMPI_COMM_WORLD_SIZE",
-    "OMPI_MCA_btl_tcp_if_exclude",
     "OMPI_MCA_btl_tcp_if_include",
     "OMPI_MCA_btl_tcp_port_min_v4",
     "PADDLE_MASTER",
@@ -49,7 +48,6 @@ const ALLOWED: &[&str] = &[
     "SLURM_STEP_ID",
     "SLURM_STEP_NUM_TASKS",
     "TORCHELASTIC_RESTART_COUNT",
-    "UCX_NET_DEVICES",
     "WORLD_SIZE",
 ];
 /// In either case of letters. Only the proxy's host and port are kept.

@@ -34,7 +34,7 @@ macro_rules! launchers {
 
 launchers! {
     accelerate ACCELERATE ["1 of Accelerate's 3 machines", "--num_machines"] "--main_process_port="
-    lightning LIGHTNING ["the store on node0 waits for more", "num_nodes"] "MASTER_PORT="
+    lightning LIGHTNING ["rank 2 of 3", "num_nodes"] "MASTER_PORT="
     deepspeed DEEPSPEED ["rank 2 of 3", "hostfile"] "--master_port="
 }
 

@@ -7,6 +7,7 @@ mod ray;
 
 use super::stack::PORT;
 use super::stacks::{JAX, PADDLE};
+use crate::support::{Lab, Program};
 
 #[test]
 fn jax_is_healthy() {
@@ -16,6 +17,15 @@ fn jax_is_healthy() {
 #[test]
 fn jax_misses_a_process() {
     JAX.missing_node(&["the coordinator on node0 waits for more", "num_processes"]);
+}
+
+#[test]
+fn jax_is_told_loopback_on_both_nodes() {
+    let lab = Lab::new(2);
+    let to_loopback = |node: Program| node.with(&format!("coordinator_address=127.0.0.1:{PORT}"));
+    let report = JAX.stuck(&lab, 2, "; the coordinator is on node0", to_loopback);
+    report.names("no-listener", &["node1"]);
+    JAX.runs_with_setting(&lab, &report, to_loopback);
 }
 
 #[test]

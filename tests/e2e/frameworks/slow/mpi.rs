@@ -4,28 +4,15 @@ use crate::frameworks::stack::{PORT, Stack};
 use crate::frameworks::stacks::{MPICH, OPEN_MPI, OPEN_MPI_5};
 use crate::support::{Lab, Program, squatter};
 
-/// UCX lists interfaces there, where a test's host has the machine's.
-fn show_interfaces_in_sysfs(lab: &Lab, host: usize) {
-    lab.sh(host, &format!(
-        "own={}; mkdir $own; mount -t sysfs sysfs $own
-         for part in class/net devices/virtual/net; do mount --bind $own/$part /sys/$part; done; umount $own",
-        lab.path(&format!("sys{host}"))
-    ));
-}
-
 #[test]
-fn the_interface_setting_matches_nothing() {
-    for (stack, variable) in [(OPEN_MPI, "OMPI_MCA_btl_tcp_if_include"), (MPICH, "UCX_NET_DEVICES")]
-    {
-        let (lab, astray) = (Lab::new(2), |program: Program| program.env(variable, "ens5"));
-        stack.start(&lab, 2, astray)[0].fails();
-        lab.wait_for_recorders();
-        let report = lab.report();
-        report
-            .names_all(&["no-interface"])
-            .says(&[&format!("{variable}=ens5"), "eth0 (192.168.77."]);
-        stack.runs_with_setting(&lab, &report, astray);
-    }
+fn open_mpis_interface_setting_matches_nothing() {
+    let astray = |program: Program| program.env("OMPI_MCA_btl_tcp_if_include", "ens5");
+    let lab = Lab::new(2);
+    OPEN_MPI.start(&lab, 2, astray)[0].fails();
+    lab.wait_for_recorders();
+    let report = lab.report();
+    report.names_all(&["no-interface"]).says(&["btl_tcp_if_include=ens5", "eth0 (192.168.77."]);
+    OPEN_MPI.runs_with_setting(&lab, &report, astray);
 }
 
 fn late_rank(stack: &Stack) {
@@ -89,16 +76,8 @@ fn open_mpi_passes_over_a_taken_port_unless_it_has_no_other() {
 }
 
 #[test]
-fn mpich_is_healthy_beside_a_bridge() {
-    let lab = Lab::new(2);
-    for host in 0..2 {
-        lab.add_bridge(host, "docker0", "172.17.0.1/16");
-        show_interfaces_in_sysfs(&lab, host);
-    }
-    crate::support::all_succeed(MPICH.start(&lab, 2, |program| program));
-    lab.wait_for_recorders();
-    assert_eq!(lab.report().is_clean().column("ranks", "host"), ["node0", "node1"]);
-    MPICH.passed("healthy");
+fn mpich_is_healthy() {
+    MPICH.healthy();
 }
 
 #[test]
@@ -107,18 +86,10 @@ fn a_rank_of_mpichs_never_reaches_mpi_init() {
 }
 
 #[test]
-fn mpich_is_given_an_interface_that_leads_nowhere() {
-    let lab = Lab::new(2);
-    for host in 0..2 {
-        lab.sh(host, &format!("ip link add ens5 up type veth peer name stub; ip link set stub up; ip address add 10.9.{host}.1/24 dev ens5; ip route add default dev eth0"));
-        lab.wait_for_link(host, "ens5");
-        show_interfaces_in_sysfs(&lab, host);
+fn mpich_has_a_bridge_on_each_host() {
+    for other in ["172.17.0.1/16", "172.17.0.2/16"] {
+        MPICH.bridges(["172.17.0.1/16", other], &["UCX_NET_DEVICES eth0"]);
     }
-    let astray = |program: Program| program.env("UCX_NET_DEVICES", "ens5");
-    let report = MPICH.stuck(&lab, 2, "error[unreachable-address]", astray);
-    report.names_all(&["unreachable-address"]).says(&["UCX_NET_DEVICES eth0"]);
-    MPICH.runs_with_setting(&lab, &report, astray);
-    MPICH.passed("wrong address");
 }
 
 #[test]

@@ -316,7 +316,7 @@ fn kind_of_setting(name: &str) -> Kind {
         Kind::Hosts
     } else if ends_with(&["_job_id", "_namespace"]) {
         Kind::JobId
-    } else if ends_with(&["_ifname", "_if_include", "_if_exclude", "_net_devices"]) {
+    } else if ends_with(&["_ifname", "_if_include"]) {
         Kind::Label
     } else if ends_with(&["nccl_net", "_family", "_hca", "-backend"]) {
         Kind::Vocabulary

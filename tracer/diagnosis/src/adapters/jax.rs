@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 
 use ranksnoop_capture::{Framework, Message, Rank};
 
-use crate::model::{JobRef, Model, Place, ProcessRef, Protocol, Socket};
+use crate::durations::AT_ONCE;
+use crate::model::{JobRef, Model, Place, ProcessRef, Protocol, Refusal, Socket};
 use crate::waits::{Holder, On, Wait};
-
-const WEB_PORTS: [u16; 2] = [80, 443];
 
 impl Socket {
     fn carries(&self, wanted: &Message) -> bool {
@@ -44,24 +43,28 @@ pub(super) fn recognise(model: &mut Model) {
         } else if model[key].framework == Some(Framework::Jax)
             && !sockets().any(|one| one.protocol.is_training())
         {
-            // gRPC reaches IPv4 on IPv6 sockets, which Python's own clients do not.
-            let by_grpc = |socket: &&Socket| {
-                socket.dialled_as.mapped
-                    && socket.target().is_some_and(|target| !WEB_PORTS.contains(&target.port()))
-            };
-            let dials = Vec::from_iter(
-                sockets()
-                    .filter(by_grpc)
-                    .filter_map(|one| Some((one.key, one.target()?, one.is_attempt()))),
-            );
-            let refused = sockets().filter_map(|one| one.refusal).find(|one| one.address.is_ipv6());
-            let port = dials.first().map(|(_, target, _)| target.port());
-            model[key].store_port = port.or(refused.map(|refusal| refusal.address.port()));
-            for (dial, ..) in dials.into_iter().filter(|(.., is_attempt)| *is_attempt) {
-                model[dial].protocol = Protocol::Store;
-            }
+            recognise_attempts(model, key);
         }
     }
+}
+
+/// Before any call has shown the coordinator. Exporters and loggers use gRPC too.
+fn recognise_attempts(model: &mut Model, key: ProcessRef) {
+    let process = &model[key];
+    let mut frames = process.stacks.iter().filter_map(|reading| reading.stack.frames.first());
+    let is_joining = frames.any(|frame| frame.file == "jax/_src/distributed.py");
+    // gRPC reaches IPv4 on IPv6 sockets, which Python's own clients do not.
+    let by_grpc = model.sockets_of(key).filter(|one| is_joining && one.dialled_as.mapped);
+    let dialled = by_grpc.filter_map(Socket::target).next_back();
+    let died_of =
+        |refusal: &Refusal| process.exit.is_some_and(|(at, _)| at.since(refusal.at) < AT_ONCE);
+    let refused = model.sockets_of(key).find_map(|one| one.refusal.filter(died_of));
+    let port = dialled.or(refused.map(|refusal| refusal.address)).map(|address| address.port());
+    let attempts = model.sockets_of(key).filter(|one| one.is_attempt() && one.target() == dialled);
+    for dial in Vec::from_iter(attempts.map(|one| one.key)) {
+        model[dial].protocol = Protocol::Store;
+    }
+    model[key].store_port = port;
 }
 
 /// Process 0 crashes the moment that it finds its port taken, too soon for its libraries to be seen.

@@ -21,7 +21,7 @@ mod unknown;
 use ranksnoop_capture::Framework;
 
 pub use self::terms::Terms;
-use crate::model::{JobRef, Model, ProcessRef, Socket};
+use crate::model::{JobRef, Model, Process, ProcessRef, Socket};
 use crate::waits::Wait;
 
 /// Marks agents, ranks, meeting places and listeners, before launches are grouped into jobs.
@@ -84,6 +84,15 @@ pub(crate) fn how_to_see_ranks(model: &Model, job: JobRef) -> Option<&'static st
 pub(crate) fn meets_unseen(model: &Model, key: ProcessRef) -> bool {
     let is_mpichs = model[key].facts.variable("PMI_RANK").is_some() && !model[key].has_torch();
     is_mpichs || file_store::meets_in_file(model, key)
+}
+
+/// Whether it starts a node of a service, which meets at that service's head and at no store.
+pub(crate) fn joins_service(process: &Process) -> bool {
+    process.facts.launcher() == Some(Framework::Ray)
+}
+
+pub(crate) fn is_meeting_for(model: &Model, meeting: &Socket, process: &Process) -> bool {
+    meeting.owner.is_some_and(|host| ray::head(model, host).is_some()) == joins_service(process)
 }
 
 /// A socket on the port of a store, coordinator or head that is open to more members.

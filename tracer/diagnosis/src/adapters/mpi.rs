@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use ranksnoop_capture::{Framework, Interface, Prefix, ThreadState};
 
-use crate::model::{JobRef, Library, Model, Moment, Process, ProcessRef, Socket};
+use crate::model::{JobRef, Library, Model, Moment, Process, ProcessRef, Protocol, Socket};
 use crate::waits::{Holder, On, Wait};
 
 /// Open MPI's own transport takes the first free port from here.
@@ -23,16 +23,7 @@ fn first_port(process: &Process) -> u16 {
     setting.and_then(|port| port.parse().ok()).unwrap_or(FIRST_PORT)
 }
 
-/// The variable that confines a rank to some interfaces.
-pub fn interface_variable(process: &Process) -> &'static str {
-    match process.facts.variable("OMPI_COMM_WORLD_RANK") {
-        Some(_) => "OMPI_MCA_btl_tcp_if_include",
-        None => "UCX_NET_DEVICES",
-    }
-}
-
-/// Whether such a setting may allow an interface. Open MPI takes subnets too, and UCX takes RDMA
-/// ports, patterns and `all`.
+/// Whether Open MPI's `btl_tcp_if_include`, of names and subnets, allows an interface.
 pub fn selects(setting: &str, interface: &Interface) -> bool {
     let allows = |entry: &str| match entry
         .split_once('/')
@@ -41,7 +32,7 @@ pub fn selects(setting: &str, interface: &Interface) -> bool {
         Some((Ok(address), Ok(length))) => {
             interface.addresses.iter().any(|own| Prefix { address, length }.contains(own.address))
         }
-        _ => entry == interface.name || entry == "all" || entry.contains([':', '*', '^']),
+        _ => entry == interface.name,
     };
     setting.is_empty() || setting.split(',').any(allows)
 }
@@ -57,34 +48,55 @@ fn is_its_listener(process: &Process, socket: &Socket) -> bool {
             .checked_sub(first_port(process))
             .is_some_and(|place| place < MOST_RANKS_A_HOST);
     // UCX and libfabric listen on each address apart, as Gloo and NCCL do on one.
-    let by_fabric = matches!(process.framework, Some(Framework::OpenMpi | Framework::Mpich))
+    let died_unseen =
+        process.is_started_by_mpi() && process.facts.libraries.is_none() && process.exit.is_some();
+    let by_fabric = (died_unseen
+        || matches!(process.framework, Some(Framework::OpenMpi | Framework::Mpich)))
         && socket.any_port
         && !socket.local.ip().is_unspecified()
         && !socket.listens_like_nccl();
-    socket.listening.is_some() && (by_open_mpi || by_fabric)
+    socket.listening.is_some()
+        && (by_open_mpi || by_fabric)
+        && !process.is_told_to_meet_at(socket.local.port())
 }
 
 pub(super) fn recognise(model: &mut Model) {
-    for key in model.socket_refs() {
-        let owner = model[key].owner.map(|owner| &model[owner]);
-        if owner.is_some_and(|owner| {
-            owner.facts.launcher_rank().is_some() && is_its_listener(owner, &model[key])
-        }) {
-            model[key].serves = Some(Library::Mpi);
+    for key in model
+        .process_refs()
+        .filter(|key| model[*key].facts.launcher_rank().is_some())
+        .collect::<Vec<_>>()
+    {
+        let process = &model[key];
+        let is_a_stores = |listener: &Socket| {
+            model
+                .on_port(listener.host, listener.local.port())
+                .any(|one| one.protocol == Protocol::Store)
+        };
+        let listeners =
+            model.sockets_of(key).filter(|one| is_its_listener(process, one) && !is_a_stores(one));
+        let listeners = Vec::from_iter(listeners.map(|one| one.key));
+        if listeners.is_empty()
+            && process.is_started_by_mpi()
+            && model.sockets_of(key).any(|one| is_denied(process, one))
+        {
+            model[key].store_port = Some(first_port(process));
         }
+        listeners.into_iter().for_each(|listener| model[listener].serves = Some(Library::Mpi));
     }
+}
+
+fn is_denied(process: &Process, socket: &Socket) -> bool {
+    socket.refusal.is_some_and(|one| one.address.port() == first_port(process))
 }
 
 impl Model {
     /// When it was seen to have called `MPI_Init`. MPICH opens no socket until every rank has, and
     /// reads its launcher's descriptor meanwhile.
     pub(crate) fn entered_mpi(&self, key: ProcessRef) -> Option<Moment> {
-        let is_denied = |socket: &Socket| {
-            self[key].is_started_by_mpi()
-                && socket.refusal.is_some_and(|one| one.address.port() == first_port(&self[key]))
-        };
-        let listener =
-            self.sockets_of(key).find(|one| one.serves == Some(Library::Mpi) || is_denied(one));
+        let listener = self.sockets_of(key).find(|one| {
+            one.serves == Some(Library::Mpi)
+                || self[key].is_started_by_mpi() && is_denied(&self[key], one)
+        });
         let reading =
             self[key].stacks.iter().find(|one| one.stack.state == ThreadState::OnLauncher);
         listener.map(|socket| socket.opened).or(reading.map(|reading| reading.since))
@@ -108,7 +120,10 @@ pub(super) fn wait_in_init(model: &Model, job: JobRef) -> Option<Wait> {
     let rank_of = |key: &ProcessRef| Some(model[*key].facts.launcher_rank()?.0);
     let [came, others] =
         [came, others].map(|keys| BTreeSet::from_iter(keys.into_iter().filter_map(rank_of)));
-    let (on, absent) = (On::SetUp("MPI_Init"), &others - &came);
+    let has_listener = |rank: &ProcessRef| model.sockets_of(*rank).any(|one| one.serves.is_some());
+    let call =
+        if waiters.iter().all(has_listener) { "MPI_Init" } else { "MPI_Init or MPI_Finalize" };
+    let (on, absent) = (On::SetUp(call), &others - &came);
     let has_passed = waiters.iter().any(|rank| model[*rank].is_connected());
     (!absent.is_empty() && !has_passed).then_some(Wait {
         job,

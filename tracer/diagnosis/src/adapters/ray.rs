@@ -25,17 +25,21 @@ pub(super) fn recognise(model: &mut Model) {
 
 /// The listener that nodes are to dial.
 pub(super) fn head(model: &Model, key: ProcessRef) -> Option<&Socket> {
+    if model[key].facts.name != HEAD {
+        return None;
+    }
     let mut listeners = model.sockets_of(key).filter(|one| one.listening.is_some());
-    listeners.find(|one| model[key].facts.name == HEAD && !one.local.ip().is_loopback())
+    listeners.find(|one| !one.local.ip().is_loopback())
 }
 
 /// Whether it uses Ray, and no raylet was recorded for as long as that ran.
 pub(super) fn has_ranks_elsewhere(model: &Model, job: JobRef) -> bool {
     let processes = || model[job].processes.iter().map(|key| &model[*key]);
     let is_left_behind = |launch: LaunchRef| model[launch].end.is_some();
-    processes().any(|process| process.framework == Some(Framework::Ray))
-        && !processes().any(|process| {
-            process.facts.name == RAYLET
-                && (process.exit.is_some() || !process.launch.is_some_and(is_left_behind))
-        })
+    processes().any(|process| {
+        process.framework == Some(Framework::Ray) && process.facts.launcher().is_none()
+    }) && !processes().any(|process| {
+        process.facts.name == RAYLET
+            && (process.exit.is_some() || !process.launch.is_some_and(is_left_behind))
+    })
 }

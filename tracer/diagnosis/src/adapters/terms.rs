@@ -116,6 +116,9 @@ const RAY: Terms = Terms {
     ..BY_HAND
 };
 
+/// Its ranks meet as PyTorch's do.
+const RAY_WORKER: Terms = Terms { size: RAY.size, fixed_ports: RAY.fixed_ports, ..BY_HAND };
+
 impl Terms {
     /// Whether the address and the port are given together.
     pub fn has_one_setting(&self) -> bool {
@@ -129,6 +132,7 @@ fn by_own_signs(facts: &ProcessFacts) -> Option<Framework> {
     let without_torch = [Framework::Jax, Framework::Paddle, Framework::OpenMpi, Framework::Mpich];
     match () {
         () if facts.has(Framework::Ray) && !has("RANK") => Some(Framework::Ray),
+        () if has("TORCHELASTIC_RESTART_COUNT") => Some(Framework::Torchrun),
         () if has("CROSS_RANK") => Some(Framework::DeepSpeed),
         () if has("NODE_RANK") && !has("RANK") && has_torch => Some(Framework::Lightning),
         () => without_torch.into_iter().find(|framework| !has_torch && facts.has(*framework)),
@@ -161,6 +165,7 @@ impl Model {
             Some(Framework::Mpich) => &MPICH,
             Some(Framework::Paddle) if agent.is_some() => &PADDLE,
             Some(Framework::Paddle) => &PADDLE_BY_HAND,
+            Some(Framework::Ray) if self[process].is_borrowed => &RAY_WORKER,
             Some(Framework::Ray) => &RAY,
             Some(Framework::Unknown) | None => &BY_HAND,
         }
@@ -228,9 +233,16 @@ impl Model {
             ));
         };
         match library {
-            Library::Mpi if has("OMPI_COMM_WORLD_RANK") => Some(format!(
-                "have Open MPI use {interface} alone, by giving mpirun `--mca btl_tcp_if_include {interface} --mca oob_tcp_if_include {interface} -x UCX_NET_DEVICES={interface}`"
-            )),
+            Library::Mpi if has("OMPI_COMM_WORLD_RANK") => {
+                // Naming an interface to UCX would take it off RDMA, so that is for a job that uses its TCP.
+                let by_ucx =
+                    self.sockets_of_job(job).any(|one| one.serves == Some(library) && one.any_port);
+                let ucx =
+                    if by_ucx { format!(" -x UCX_NET_DEVICES={interface}") } else { String::new() };
+                Some(format!(
+                    "have Open MPI use {interface} alone, by giving mpirun `--mca btl_tcp_if_include {interface}{ucx}`"
+                ))
+            }
             Library::Mpi => Some(format!(
                 "have MPICH use {interface} alone, by giving mpiexec `-genv UCX_NET_DEVICES {interface} -genv FI_TCP_IFACE {interface}`"
             )),

@@ -42,13 +42,17 @@ impl Model {
                 .any(|one| one.protocol.is_training() || one.listens_like_nccl())
     }
 
-    /// Whether its own processes on different hosts were connected, in whatever protocol.
-    pub fn spans_hosts(&self, job: JobRef) -> bool {
-        self.sockets_of_job(job).any(|socket| {
+    /// Whether its own processes on different hosts were connected, in whatever protocol, and all of
+    /// those ended well. A script may succeed although they did not.
+    pub fn ended_well_across_hosts(&self, job: JobRef) -> bool {
+        let crosses = |socket: &&Socket| {
             let other = socket.counterpart.map(|other| &self[other]);
             other.is_some_and(|other| {
                 other.host != socket.host && self.job_of_socket(other) == Some(job)
             })
-        })
+        };
+        let mut owners =
+            self.sockets_of_job(job).filter(crosses).filter_map(|socket| socket.owner).peekable();
+        self.succeeded(job) && owners.peek().is_some() && owners.all(|owner| self.ended_well(owner))
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{JobRef, LaunchRef, Model, Moment, ProcessRef};
-use crate::durations::{HEEDED, LONGEST_GRACE};
+use crate::durations::{FATAL, HEEDED, LONGEST_GRACE};
 use ranksnoop_capture::{Signal, Status};
 
 /// A request to stop.
@@ -13,6 +13,8 @@ pub enum Request {
     /// Sent to the wrapper, which is how its user ends the job and the recording together.
     ToWrapper(Signal),
     ToJob(Signal),
+    /// The service that lent a worker has ended it.
+    Recall,
 }
 
 #[derive(Clone, Copy)]
@@ -56,6 +58,7 @@ impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Timeout => f.write_str("--timeout"),
+            Self::Recall => f.write_str("its service"),
             Self::ToWrapper(signal) | Self::ToJob(signal) => f.write_str(&signal.name()),
         }
     }
@@ -89,7 +92,10 @@ impl Model {
         let signals = self.lineage(process).flat_map(|one| &self[one].signals);
         let own = signals.map(|(at, signal)| (*at, Request::ToJob(*signal)));
         let wrappers = self[process].launch.into_iter().flat_map(|l| self.requests_to_wrapper(l));
-        Some(Ending::new(at, status, own.chain(wrappers)))
+        // A task's error does not end its worker. One that is dismissed in haste exits with 1.
+        let recall = (self[process].is_borrowed && status == Status::Code(1))
+            .then_some((at, Request::Recall));
+        Some(Ending::new(at, status, own.chain(wrappers).chain(recall)))
     }
 
     /// Whether it ended with status 0, and not just because it or its job was stopped.
@@ -146,9 +152,26 @@ impl Model {
                 && self.ending_of_launch(*launch).is_some_and(Ending::is_success)
         };
         let commands = || self[job].launches.iter().filter(|launch| !self[**launch].is_service);
+        let over = commands()
+            .filter_map(|launch| Some(self[*launch].end?.0))
+            .max()
+            .unwrap_or(Moment::LONG_AGO);
+        // A command may only have handed the work in, or asked how it goes.
+        let was_lent_to_commands = |rank: ProcessRef| {
+            self[rank].started < over
+                && self.last_seen(rank).since(over) < FATAL
+                && (self[rank].exit.is_some() || self[self[rank].host].recording_ended)
+        };
         let rank_did = |rank: ProcessRef| match self.ending_of(rank) {
-            _ if self[rank].is_borrowed => true,
+            _ if self[rank].is_borrowed => was_lent_to_commands(rank),
             Some(ending) => ending.is_success(),
+            // Lightning's first process is a rank, and does not wait for those that it has started.
+            None if self[rank]
+                .parent
+                .is_some_and(|up| self[up].member.is_some() && self[up].succeeded()) =>
+            {
+                true
+            }
             None => self[self[rank].host].was_blind(self[rank].started, Moment::NEVER),
         };
         commands().next().is_some()

@@ -189,7 +189,9 @@ fn unite_the_stranded(model: &Model, jobs: &mut Sets) {
         let is_meant = |(_, store): &&(LaunchRef, &Socket)| {
             let same_port = store.target().unwrap_or(store.local).port() == target.port();
             let same_host = model.place_of(target.ip(), dial.host) == Place::Host(store.host);
-            (same_host || same_port && target.ip().is_loopback())
+            let is_astray = target.ip().is_loopback() || adapters::joins_service(rank);
+            (same_host || same_port && is_astray)
+                && adapters::is_meeting_for(model, store, rank)
                 && (store.listens_at(dial.opened)
                     || dial.opened.distance(store.last_alive()) < LONGEST_APART)
         };
@@ -198,7 +200,7 @@ fn unite_the_stranded(model: &Model, jobs: &mut Sets) {
             && rank.meets_at(target.port())
             && (rank.facts.meeting_place().is_none()
                 || model[*store].host != dial.host
-                    && (target.ip().is_loopback() || rank.given_rank().is_none() && !rank.is_agent))
+                    && (target.ip().is_loopback() || adapters::joins_service(rank)))
         {
             jobs.unite(store.0, launch.0);
         }

@@ -2,6 +2,7 @@
 //! Each is known from a dial of a listener that an adapter has marked.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::SocketAddr;
 
 use super::{Advert, Model, Place, Socket};
 use crate::durations::AT_ONCE;
@@ -36,29 +37,26 @@ pub fn note_misdirected(model: &mut Model) {
 }
 
 pub fn infer_adverts(model: &mut Model) {
-    let mut by_port: HashMap<_, Vec<&Socket>> = HashMap::new();
+    let mut by_address: HashMap<_, Vec<&Socket>> = HashMap::new();
     for listener in model.sockets.iter().filter(|socket| socket.serves.is_some()) {
-        by_port
-            .entry((model.job_of_socket(listener), listener.local.port()))
-            .or_default()
-            .push(listener);
+        let own = model[listener.host].addresses().chain([listener.local.ip()]);
+        for ip in own.filter(|ip| listener.covers(listener.local.ip(), *ip)) {
+            let address = SocketAddr::new(ip, listener.local.port());
+            by_address.entry((model.job_of_socket(listener), address)).or_default().push(listener);
+        }
     }
     let mut adverts: BTreeMap<_, Advert> = BTreeMap::new();
-    for dial in model.sockets.iter().filter(|_| !by_port.is_empty()) {
+    for dial in model.sockets.iter().filter(|_| !by_address.is_empty()) {
         let (Some(job), Some(address)) = (model.job_of_socket(dial), dial.target()) else {
             continue;
         };
-        let has_it = |listener: &&&Socket| {
-            listener.local.ip() == address.ip()
-                || listener.covers(listener.local.ip(), address.ip())
-                    && model[listener.host].has(address.ip())
-        };
+
         let is_meant = |listener: &&&Socket| match dial.counterpart.map(|other| &model[other]) {
             Some(reached) if dial.is_connection() => reached.host == listener.host,
             _ => listener.host != dial.host,
         };
-        let listeners = by_port.get(&(Some(job), address.port())).into_iter().flatten();
-        let Some(listener) = listeners.filter(has_it).find(is_meant) else { continue };
+        let mut listeners = by_address.get(&(Some(job), address)).into_iter().flatten();
+        let Some(listener) = listeners.find(is_meant) else { continue };
         let Some(library) = listener.serves else { continue };
         let advert = adverts.entry((listener.key, address)).or_insert_with(|| Advert {
             job,

@@ -48,6 +48,9 @@ pub fn label_by_address(model: &mut Model) {
     let stores = model.sockets.iter().filter(|socket| socket.protocol == Protocol::Store);
     let stores: HashSet<_> =
         stores.filter_map(|socket| model.job_of_socket(socket).zip(socket.target())).collect();
+    let marked = model.sockets.iter().filter(|socket| socket.serves.is_some());
+    let marked = marked.filter_map(|socket| Some((socket.owner?, socket))).collect();
+    let served = Vec::from_iter(model.sockets.iter().map(|socket| serving(model, &marked, socket)));
     for key in model.socket_refs() {
         let socket = &model[key];
         let Some(job) =
@@ -76,7 +79,7 @@ pub fn label_by_address(model: &mut Model) {
                 Protocol::Nccl(None)
             }
             // A peer may have no capture, and so no listener that is known.
-            _ => match serving(model, socket) {
+            _ => match served[key.0] {
                 Some(Library::Mpi) if address.is_some() => Protocol::Mpi,
                 Some(Library::Gloo) if address.is_some() => Protocol::Gloo,
                 _ => Protocol::Unknown,
@@ -87,17 +90,21 @@ pub fn label_by_address(model: &mut Model) {
 }
 
 /// The library of the listener that accepted it, or of one like the listener that it dialled.
-fn serving(model: &Model, socket: &Socket) -> Option<Library> {
+fn serving(
+    model: &Model,
+    marked: &HashMap<ProcessRef, &Socket>,
+    socket: &Socket,
+) -> Option<Library> {
     if let Some(listener) = socket.listener {
         return model[listener].serves;
     }
     let (target, host) = (socket.target()?, &model[socket.host]);
-    let is_like = |own: &&Socket| match own.any_port {
+    let own = marked.get(&socket.owner?)?;
+    let is_like = match own.any_port {
         true => host.is_ephemeral(target.port()),
         false => own.local.port().abs_diff(target.port()) < 256,
     };
-    let own = model.sockets_of(socket.owner?).filter(|own| own.serves.is_some()).find(is_like)?;
-    own.serves.filter(|_| !host.has(target.ip()))
+    own.serves.filter(|_| is_like && !host.has(target.ip()))
 }
 
 fn share_with_counterparts(model: &mut Model) {

@@ -198,7 +198,9 @@ fn member(
         .min();
     // MPI connects two ranks when they first exchange something, so one connection is all there may be.
     let by_mpi = sockets().filter(|one| {
-        one.protocol == Protocol::Mpi && one.bytes.arrived.min(one.bytes.written) > 0
+        one.protocol == Protocol::Mpi
+            && !process.has_torch()
+            && one.bytes.arrived.min(one.bytes.written) > 0
     });
     let first_call = by_mpi.filter_map(|one| one.established).chain(first_call).min();
     let reached = match joinings.iter().all(|joining| joining.connected.is_some()) {
@@ -288,12 +290,16 @@ impl Model {
                 && !process.parent.is_some_and(is_helper)
         };
         let silent = || {
-            self[job]
-                .processes
-                .iter()
-                .copied()
-                .filter(was_started_as)
-                .max_by_key(|key| (self[*key].facts.script.is_some(), self[*key].started))
+            self[job].processes.iter().copied().filter(was_started_as).max_by_key(|key| {
+                // A rank's helpers have its variables, and the recorder reads only a rank's stack.
+                let process = &self[*key];
+                (
+                    !process.stacks.is_empty(),
+                    process.facts.script.is_some(),
+                    self.last_seen(*key),
+                    process.started,
+                )
+            })
         };
         self.current_ranks(job).get(&rank).copied().or_else(silent)
     }
@@ -321,7 +327,7 @@ impl Model {
         };
         (self.has_training_traffic(job)
             || ranks.values().any(is_known_otherwise)
-            || ranks.is_empty() && self.spans_hosts(job))
+            || ranks.is_empty() && self.ended_well_across_hosts(job))
             && if ranks.is_empty() { self.succeeded(job) } else { ranks.values().all(through) }
     }
 }

@@ -200,7 +200,7 @@ impl Report {
             .filter(|job| {
                 model.has_training_traffic(*job)
                     || !model[*job].ranks.is_empty()
-                    || model.succeeded(*job) && model.spans_hosts(*job)
+                    || model.ended_well_across_hosts(*job)
             })
             .map(|job| (job, Fate::of(model, job)))
             .collect();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Progress;
-use ranksnoop_capture::{Pid, ProcessFacts, ProcessId, Rank};
+use ranksnoop_capture::{Framework, Pid, ProcessFacts, ProcessId, Rank};
 
 /// Ancestors beyond these are not looked at.
 const GENERATIONS: usize = 16;
@@ -47,7 +47,9 @@ pub fn among(
 }
 
 fn part(facts: &ProcessFacts, progress: &Progress) -> Option<Part> {
-    let is_named = facts.launcher_rank().is_some() || facts.variable("NODE_RANK").is_some();
+    let is_named = facts.launcher_rank().is_some()
+        || facts.variable("NODE_RANK").is_some()
+        || facts.has(Framework::Jax);
     let trains = facts.libraries.as_ref().is_some_and(|found| found.torch || found.nccl.is_some());
     if facts.launcher().is_some() || facts.outside {
         None

@@ -1,10 +1,10 @@
 use std::collections::BTreeSet;
 
-use ranksnoop_capture::Interface;
+use ranksnoop_capture::{Framework, Interface};
 
 use super::interface_advice::{self, AffectedHosts};
 use crate::adapters::{gloo, mpi, nccl};
-use crate::model::{Ending, JobRef, Library, Model, Moment, Place, Process, ProcessRef, Socket};
+use crate::model::{JobRef, Library, Model, Moment, Place, ProcessRef, Socket};
 use crate::rules::{Confidence, Finding, Severity, words};
 use crate::waits::On;
 
@@ -17,8 +17,8 @@ rule! {
     /// **You may see** NCCL's `no socket interface found`, or Gloo's `Unable to find address for`.
     ///
     /// **How it is found.** A rank fails without having opened a listener for the library, and
-    /// `NCCL_SOCKET_IFNAME`, `GLOO_SOCKET_IFNAME`, Open MPI's `btl_tcp_if_include` or MPICH's
-    /// `UCX_NET_DEVICES` at its launch fits no interface that has an address.
+    /// `NCCL_SOCKET_IFNAME`, `GLOO_SOCKET_IFNAME` or Open MPI's `btl_tcp_if_include` at its launch
+    /// fits no interface that has an address.
     /// It is `likely` unless the job is seen to use that library.
     ///
     /// **Fix.** Set the variable to one of the interfaces that the host has.
@@ -40,22 +40,11 @@ fn usable(model: &Model, process: ProcessRef) -> impl Iterator<Item = &Interface
     all.filter(|interface| !interface.addresses.is_empty())
 }
 
-fn variable(process: &Process, library: Library) -> &'static str {
-    if library == Library::Mpi {
-        mpi::interface_variable(process)
-    } else {
-        library.interface_variable()
-    }
-}
-
 /// When the process failed, if the setting kept it from using the library.
 fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
-    let (process, value) = (&model[key], model[key].setting(variable(&model[key], library))?);
-    // MPICH's launcher kills a rank that gives up.
-    let gave_up = |ending: &Ending| {
-        ending.is_failure() && (library == Library::Mpi || !ending.status.is_sigkill())
-    };
-    let ending = model.ending_of(key).filter(gave_up)?;
+    let (process, value) = (&model[key], model[key].setting(library.interface_variable())?);
+    let ending =
+        model.ending_of(key).filter(|ending| ending.is_failure() && !ending.status.is_sigkill())?;
     let names = || usable(model, key).map(|interface| interface.name.as_str());
     let mut joinings = process.member.iter().flat_map(|member| &member.joinings);
     let (could_use, fits) = match library {
@@ -65,7 +54,7 @@ fn failure(model: &Model, key: ProcessRef, library: Library) -> Option<Moment> {
             value.is_empty() || names().any(|name| nccl::selects(value, name)),
         ),
         Library::Mpi => (
-            process.is_started_by_mpi() && is_confined_to_tcp(model, key),
+            process.framework == Some(Framework::OpenMpi) && is_confined_to_tcp(model, key),
             usable(model, key).any(|interface| mpi::selects(value, interface)),
         ),
         Library::Gloo => (
@@ -88,7 +77,7 @@ fn is_confined_to_tcp(model: &Model, key: ProcessRef) -> bool {
     let (process, Some(job)) = (&model[key], model.job_of(key)) else { return false };
     model[job].launches.iter().any(|launch| model[*launch].host != process.host)
         && model[process.host].facts.as_ref().is_some_and(|host| host.rdma_ports.is_empty())
-        && !model.has_training_traffic(job)
+        && !model.sockets_of(key).any(|socket| socket.protocol.is_training())
 }
 
 fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
@@ -116,7 +105,7 @@ fn finding(model: &Model, job: JobRef, library: Library) -> Option<Finding> {
     }
 
     let (process, host, variable) =
-        (&model[key], &model[model[key].host], variable(&model[key], library));
+        (&model[key], &model[model[key].host], library.interface_variable());
     let value = process.setting(variable)?;
     let summary =
         format!("{variable}={} matches no interface on {}", words::shell_word(value), host.name);

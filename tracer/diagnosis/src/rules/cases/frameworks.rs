@@ -45,16 +45,21 @@ pub const ALL: &[Case] = &[
         let mut scene = Scene::new(2);
         let ranks = open_mpi(&mut scene);
         // PyTorch may link MPI without starting it, and a rank may serve anything.
-        scene.listen(ranks[0], if fault == Planted { "0.0.0.0:1024" } else { "0.0.0.0:9400" }, json!({}));
+        scene.listen(
+            ranks[0],
+            if fault == Planted { "0.0.0.0:1024" } else { "0.0.0.0:9400" },
+            json!({}),
+        );
         scene.stopped()
     }),
     (Code::UnreachableAddress, |fault| {
         let mut scene = Scene::new(2);
         for host in 0..2 {
-            let on = |name, address: String, length, kind: Option<&str>| {
-                json!({"name": name, "up": true, "addresses": [{"address": address, "length": length}], "link": {"kind": kind}})
-            };
-            let interfaces = [on("eth0", crate::scene::ip(host), 24, None), on("docker0", "172.17.0.1".into(), 16, Some("bridge"))];
+            let on = |name, address: String, length, kind: Option<&str>| json!({"name": name, "up": true, "addresses": [{"address": address, "length": length}], "link": {"kind": kind}});
+            let interfaces = [
+                on("eth0", crate::scene::ip(host), 24, None),
+                on("docker0", "172.17.0.1".into(), 16, Some("bridge")),
+            ];
             scene.describe_host(host, json!({"interfaces": interfaces}));
         }
         let ranks = open_mpi(&mut scene);

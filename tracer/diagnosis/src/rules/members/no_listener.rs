@@ -117,8 +117,13 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
     }
     let elsewhere =
         model.waits_of(wait.job).find(|other| matches!(other.on, On::StoreClients | On::Nodes));
-    let hosted =
-        || model[wait.job].processes.iter().find_map(|host| adapters::open_meeting(model, *host));
+    let hosted = || {
+        let mut open = model[wait.job]
+            .processes
+            .iter()
+            .filter_map(|host| adapters::open_meeting(model, *host));
+        open.find(|meeting| adapters::is_meeting_for(model, meeting, &model[waiter]))
+    };
     let elsewhere = elsewhere.and_then(|other| Some(&model[other.socket?])).or_else(hosted);
     let was_watched =
         !model[host].has_gap_since(first.opened) && model[host].watched_until > first.opened;
@@ -190,7 +195,8 @@ fn point_to(
         return;
     }
     finding.summary += &format!("; the {meeting} is on {}", host.name);
-    finding.cause = Some(format!("{} leads each host to itself", target.ip()));
+    finding.cause =
+        target.ip().is_loopback().then(|| format!("{} leads each host to itself", target.ip()));
     let has_setting =
         model[waiter].facts.meeting_place().is_some() || model[waiter].framework.is_some();
     finding.fix = match (address, has_setting) {

@@ -82,9 +82,7 @@ impl Conflict<'_> {
                     words::shell_word(&format!("{root}:{other}"))
                 )
             }
-            _ if process.meets_at(port)
-                || model.terms(self.process).fixed_ports.iter().any(|own| *own.start() == port) =>
-            {
+            _ if process.meets_at(port) => {
                 format!(
                     "give the job another port on every host, such as {}",
                     model.port_setting(self.process, other)
