@@ -90,6 +90,9 @@ impl Kubernetes {
         let volume = |(n, path)| json!({"name": format!("v{n}"), "hostPath": {"path": path}});
         let mount =
             |(n, path)| json!({"name": format!("v{n}"), "mountPath": path, "readOnly": true});
+        // A pod's own files are on a tmpfs here, where no copy of ranksnoop is put.
+        let disk = json!({"name": "disk", "hostPath": {"path": dir}});
+        let on_disk = json!({"name": "disk", "mountPath": "/var/tmp"});
         let variables = [
             ("RANK", &*rank.to_string()),
             ("WORLD_SIZE", "2"),
@@ -104,11 +107,11 @@ impl Kubernetes {
             "metadata": {"name": format!("train-{rank}"), "labels": {"job": "train"}},
             "spec": {
                 "nodeName": node, "restartPolicy": "Never", "dnsPolicy": "Default",
-                "volumes": Vec::from_iter(folders().map(volume)),
+                "volumes": Vec::from_iter(folders().map(volume).chain([disk])),
                 "containers": [{
                     "name": "train", "image": "localhost/lab:1", "imagePullPolicy": "Never",
                     "command": [torch("python"), format!("{dir}/training_loop.py"), "until-gate", "1"],
-                    "env": variables, "volumeMounts": Vec::from_iter(folders().map(mount)),
+                    "env": variables, "volumeMounts": Vec::from_iter(folders().map(mount).chain([on_disk])),
                 }],
             },
         })

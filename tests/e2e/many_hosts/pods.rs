@@ -9,10 +9,10 @@ use crate::support::site::Site;
 use crate::support::{Outcome, Program, RANKSNOOP};
 
 #[test]
-fn a_running_pod_is_recorded_and_a_pending_one_is_named() {
+fn a_running_pod_is_recorded_and_an_idle_or_pending_one_is_named() {
     let site = Site::new(1);
     site.install(0);
-    let (lab, _idler) = (&site.lab, idler(&site, 0, "0"));
+    let lab = &site.lab;
     let pod =
         |name, status| json!({"metadata": {"name": name, "namespace": "ml"}, "status": status});
     let running = json!([{"name": "train", "state": {"running": {}}}]);
@@ -37,6 +37,10 @@ fn a_running_pod_is_recorded_and_a_pending_one_is_named() {
                 .args(&["--duration", "1", "--format", "json", "--dir", &lab.path("captures")]);
             lab.spawn(0, program.env("PATH", format!("{}:/usr/bin:/bin", lab.path(""))))
         };
+    let idle = Outcome::printed_by(&mut attach("job=a"));
+    assert_eq!(idle.says(&["no process of the job"]).column("unreached", "host"), ["w-0", "w-1"]);
+
+    let _idler = idler(&site, 0, "0");
     let report = Outcome::printed_by(&mut attach("job=a"));
     report.says(&["attached to 1 process on 1 of 2 hosts", "the pod is Pending (Unschedulable)"]);
     assert_eq!(report.column("unreached", "host"), ["w-1"]);

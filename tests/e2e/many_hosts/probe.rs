@@ -1,7 +1,7 @@
 //! `probe --hosts`, through real sshd.
 
-use crate::support::site::Site;
-use crate::support::{Outcome, squatter};
+use crate::support::site::{BOB, Site};
+use crate::support::{Outcome, Program, RANKSNOOP, squatter};
 
 fn installed(nodes: u8) -> Site {
     let site = Site::new(nodes);
@@ -22,6 +22,35 @@ fn healthy_hosts_are_clean_beside_a_job_on_the_usual_port() {
     assert_eq!(report.column("pairs", "outcome"), ["ok"]);
     assert_eq!(crate::schema::objections(&report.json), "");
     site.wait_until_only(&["python3"]);
+}
+
+#[test]
+fn root_runs_no_program_of_the_users_and_the_probe_still_finds_their_python() {
+    let site = Site::new(1);
+    let (own, ran) = (site.lab.path("site/ranksnoop"), "/run/bob/ran");
+    site.sh(0, &format!(
+        "cd /usr/local/bin; touch ranksnoop-0.2.0; mount --bind {own} ranksnoop-0.2.0
+         ln -s ranksnoop-0.2.0 ranksnoop; mkdir /run/bob; cd /run/bob
+         for name in sh id stat readlink python3; do
+             printf '#!/bin/sh\\necho %s $(/usr/bin/id -u) >> {ran}; exec /usr/bin/%s \"$@\"' $name $name > $name
+         done
+         chmod 755 *; touch ran; chown -R {BOB} .
+         echo 'Defaults !secure_path' >> /etc/sudoers"
+    ));
+    let login = format!(
+        "{} setpriv --reuid {BOB} --regid {BOB} --clear-groups env -i PATH=/run/bob:/usr/bin /bin/sh",
+        site.entrance(0).join(" ")
+    );
+    let program = Program::new(&[RANKSNOOP, "probe", "--hosts", "a", "--backend", "gloo"]).args(&[
+        "--ssh",
+        &format!("sh -c 'exec {login}'"),
+        "--dir",
+        &site.lab.path("captures"),
+    ]);
+    let mut probe = site.lab.spawn(0, program);
+    probe.status();
+    let ran = site.sh(0, &format!("sort -u {ran}"));
+    assert_eq!(ran, format!("python3 {BOB}\n"));
 }
 
 mod slow {
@@ -87,7 +116,10 @@ mod slow {
             report.says(&["stopped before it had finished"]).json["verdict"],
             "inconclusive"
         );
-        assert_eq!(report.column("unreached", "host"), [""; 0]);
+        assert_eq!(
+            report.column("unreached", "reason"),
+            ["it had no result when the probe stopped"; 3]
+        );
         site.wait_until_only(&[]);
     }
 }

@@ -87,6 +87,15 @@ fn root_never_runs_what_a_user_could_change_and_a_killed_controller_leaves_nothi
     site.wait_until_only(&["sleep"]);
 }
 
+#[test]
+fn a_copy_takes_none_of_the_jobs_memory() {
+    let site = Site::new(1);
+    site.sh(0, "mount -t tmpfs none /var/tmp; mount -t tmpfs none /tmp");
+    let login = format!("sh -c 'exec {} sh'", site.entrance(0).join(" "));
+    let attach = site.lab.attachment(&["--hosts", "a", "--ssh", &login]);
+    Outcome::printed_by(&mut site.lab.spawn(0, attach)).says(&["on a disk with room"]);
+}
+
 mod slow {
     use super::*;
     use crate::support::{Program, wait_until};

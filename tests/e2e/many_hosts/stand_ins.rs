@@ -2,8 +2,10 @@
 
 use std::fs;
 
+use nix::sys::signal::{Signal, kill};
+
 use crate::support::user::{as_ada, granting};
-use crate::support::{Lab, Outcome, Program, RANKSNOOP, stored};
+use crate::support::{Lab, Outcome, Program, RANKSNOOP, Running, stored, wait_until};
 
 #[test]
 fn bad_usage_names_its_remedy_and_runs_nothing() {
@@ -101,4 +103,68 @@ fn captures_of_a_healthy_job_are_not_clean_beside_a_host_that_gave_none() {
     let attach = Program::new(&[RANKSNOOP, "attach", "--hosts", "gpu7", "--ssh", "false", "--dir"]);
     lab.spawn(0, attach.args(&[folder.path().to_str().unwrap()])).ends_with(3);
     report().says(&["inconclusive: no fault was seen; gpu7 could not be recorded"]);
+}
+
+/// `ranksnoop` with these words, for hosts that each act as their name says.
+fn with_actors(lab: &Lab, words: &str) -> Running {
+    let script = r#"
+        while [ "${1#-}" != "$1" ]; do shift; done
+        say() { echo "@ranksnoop $1"; }
+        pulse() { while say '"pulse"'; do sleep 1; done; }
+        surveyed='{"answer":{"surveyed":{"backend":"bootstrap","address":"127.0.0.1"}}}'
+        case $1 in
+            ready) say '"wants-mission"'; say '{"attached":1}'; pulse &
+                grep -qx '"stop"'; say '"finished"' ;;
+            lingering) say '"wants-mission"'; say '{"attached":1}'; pulse &
+                grep -qx '"stop"'; touch $TMPDIR/stopped; wait ;;
+            slow) say '"wants-copy"'; while head -c 32768 >/dev/null; do sleep 1; done ;;
+            stuck-in-survey) say '"wants-mission"'; pulse ;;
+            stuck-in-run) say '"wants-mission"'; say "$surveyed"; pulse ;;
+        esac"#;
+    fs::write(lab.path("ssh"), script).unwrap();
+    let ssh = format!("bash {}", lab.path("ssh"));
+    let program = Program::new(&[RANKSNOOP]).args(&Vec::from_iter(words.split(' ')));
+    lab.spawn(0, program.args(&["--ssh", &ssh, "--format", "json", "--dir", &lab.path("captures")]))
+}
+
+#[test]
+fn the_list_of_missing_hosts_outlives_a_kill_and_is_never_written_over() {
+    let lab = Lab::new(1);
+    let mut attach = with_actors(&lab, "attach --hosts lingering,gone --duration 1");
+    wait_until(
+        "it is told to stop",
+        || fs::exists(lab.path("stopped")).unwrap(),
+        || attach.output(),
+    );
+    kill(attach.pid(), Signal::SIGKILL).unwrap();
+    attach.status();
+    let list = lab.sh(0, &format!("find {} -name '*.unreached.json'", lab.path("captures")));
+    let healthy = stored::edited("format-1/healthy-torchrun", |text| text);
+    let report = Outcome::of(&[healthy.path().into(), lab.path("captures").into()]);
+    assert_eq!(report.column("unreached", "host"), ["gone"]);
+    let overwrite = Program::new(&[RANKSNOOP, "report", &lab.path("captures"), "-o", list.trim()]);
+    assert!(lab.spawn(0, overwrite).ends_with(2).contains("would be lost"));
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_slow_copy_does_not_hold_up_the_other_hosts() {
+        let lab = Lab::new(1);
+        let report =
+            Outcome::printed_by(&mut with_actors(&lab, "attach --hosts ready,slow --duration 1"));
+        assert_eq!(report.says(&["had not started"]).column("unreached", "host"), ["slow"]);
+    }
+
+    #[test]
+    fn an_agent_that_pulses_and_never_answers_does_not_hold_up_a_probe() {
+        let lab = Lab::new(1);
+        let words = "probe --hosts stuck-in-survey,stuck-in-run --timeout 1";
+        let report = Outcome::printed_by(&mut with_actors(&lab, words));
+        assert_eq!(
+            report.column("unreached", "reason"),
+            ["its agent had not answered after 33.0 s"; 2]
+        );
+    }
 }

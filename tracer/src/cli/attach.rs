@@ -6,6 +6,7 @@ use clap::{ArgGroup, Args};
 
 use super::output::{Output, output_file};
 use super::{Folder, SizeLimit};
+use crate::cluster::attach::Roster;
 use crate::cluster::protocol::Mission;
 use crate::cluster::route::{self, Ssh};
 use crate::cluster::{self, pods, slurm};
@@ -105,10 +106,12 @@ impl Attach {
         let hooks = if self.light { Hooks::Light } else { Hooks::Full };
         if self.hosts.are_named() {
             privilege::give_up_sudo()?;
+            let roster = if self.hosts.hosts.is_some() { Roster::Named } else { Roster::OfJob };
             let targets = self.hosts.targets(self.target.slurm_job).map_err(Usage)?;
             let mission = Mission::Attach { scope: self.target.scope(), hooks, verbose };
             let (dir, max_bytes) = (&self.folder.dir, self.limit.max_size);
-            let report = cluster::attach::record(targets, &mission, self.duration, dir, max_bytes)?;
+            let report =
+                cluster::attach::record(targets, roster, &mission, self.duration, dir, max_bytes)?;
             return self.output.write(&report, &[], &());
         }
         let journal = Attachment {

@@ -40,6 +40,9 @@ pub fn output_file() -> impl TypedValueParser<Value = PathBuf> {
         let kind = match path.is_file() {
             true if capture::is_capture(&path) => "a capture",
             true if Baseline::is_at(&path) => "an audit baseline",
+            true if path.to_string_lossy().ends_with(".unreached.json") => {
+                "a list of hosts that were not recorded"
+            }
             _ => return Ok(path),
         };
         Err(format!("it is {kind}, which would be lost. Name another file to write to"))

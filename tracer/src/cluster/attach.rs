@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::fleet::{Fleet, say};
+pub use super::host::Roster;
 use super::protocol::Mission;
 use super::route::Target;
 use crate::terminal;
@@ -24,12 +25,13 @@ const BETWEEN_DIAGNOSES: Duration = Duration::from_secs(1);
 /// Times count from when the last host began to record.
 pub fn record(
     targets: Vec<Target>,
+    roster: Roster,
     mission: &Mission,
     duration: Option<Duration>,
     dir: &Path,
     max_bytes: u64,
 ) -> Result<Report> {
-    let mut fleet = Fleet::new(targets, mission, dir, max_bytes)?;
+    let mut fleet = Fleet::new(targets, roster, mission, dir, max_bytes)?;
     let (mut next_diagnosis, mut announced, mut began) = (Instant::now(), HashSet::new(), None);
     while fleet.step(if began.is_some() { "recording" } else { "starting" }) {
         let Some(since) = fleet.ready_since() else { continue };

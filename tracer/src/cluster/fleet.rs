@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tempfile::TempDir;
 
 use super::bootstrap::Bootstrap;
-use super::host::{Host, Shared, Stage, Visit};
+use super::host::{Host, Roster, Shared, Stage, Visit};
 use super::protocol::{Answer, Mission, Order};
 use super::route::Target;
 use crate::failure::Usage;
@@ -48,6 +49,7 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(
         targets: Vec<Target>,
+        roster: Roster,
         mission: &Mission,
         dir: &Path,
         max_bytes: u64,
@@ -60,6 +62,7 @@ impl Fleet {
             dir: writer::prepare(dir).map_err(Usage)?,
             max_bytes,
             verbose,
+            roster,
             stopped: OnceLock::new(),
             views: Mutex::default(),
         });
@@ -87,9 +90,10 @@ impl Fleet {
 
     /// Dials those whose turn has come, shows `doing` and waits a moment. Returns whether to go on.
     pub fn step(&mut self, doing: &str) -> bool {
-        let free = FAN_OUT.saturating_sub(self.awaited());
+        let free = FAN_OUT.saturating_sub(self.starting());
         for visit in self.queue.drain(..free.min(self.queue.len())) {
             let host = visit.host.clone();
+            host.state().dialled = Instant::now();
             host.enter(Stage::Dialling);
             match std::thread::Builder::new().spawn(|| visit.run()) {
                 Ok(thread) => self.visits.push(thread),
@@ -105,13 +109,13 @@ impl Fleet {
         (self.interrupted)()
     }
 
-    fn awaited(&self) -> usize {
-        self.hosts().filter(|host| host.state().is_awaited()).count()
+    pub fn starting(&self) -> usize {
+        self.hosts().filter(|host| host.state().is_starting()).count()
     }
 
     /// When the latest host became ready, once there is none left that is worth waiting for.
     pub fn ready_since(&self) -> Option<Instant> {
-        if !self.queue.is_empty() || self.awaited() > 0 {
+        if !self.queue.is_empty() || self.hosts().any(|host| host.state().is_awaited()) {
             return None;
         }
         let since = |host: &Host| match host.state().stage {
@@ -145,13 +149,24 @@ impl Fleet {
 
     /// Stops every agent, and diagnoses their captures with `judge` having its say.
     pub fn finish(mut self, judge: impl FnOnce(&mut Report)) -> Report {
+        self.queue.drain(..).for_each(|visit| visit.host.fail("its turn had not come".into()));
+        let draft = self.save_draft();
         self.shared.stopped.get_or_init(Instant::now);
         // Whoever presses Ctrl-C now wants no report. The agents end when their channels close.
         let _ =
             signal_hook::flag::register_conditional_default(libc::SIGINT, Arc::new(true.into()));
         self.meter.show("collecting the captures".into());
-        self.queue.drain(..).for_each(|visit| visit.host.fail("its turn had not come".into()));
         self.visits.drain(..).for_each(|visit| drop(visit.join()));
+        let panicked = self.hosts().filter(|host| host.state().stage != Stage::Ended);
+        panicked.for_each(|host| host.fail("ranksnoop failed internally".into()));
+        let unreached = Vec::from_iter(self.hosts().filter_map(unreached));
+        match Unreached::save(&unreached, &self.shared.dir) {
+            Ok(()) => drop(draft),
+            Err(error) => {
+                drop(draft.map(TempDir::keep));
+                terminal::warn(&format!("cannot save the list of hosts that are missing: {error}"));
+            }
+        }
 
         let journals = self.hosts().filter_map(|host| host.state().journal.take());
         let captures: Vec<Capture> = journals.map(|journal| journal.into_capture()).collect();
@@ -161,16 +176,23 @@ impl Fleet {
             (report.summary, report.lost_events) = ("nothing was traced".into(), None);
         }
         judge(&mut report);
-        let unreached = Vec::from_iter(self.hosts().filter_map(unreached));
-        if let Err(error) = Unreached::save(&unreached, &self.shared.dir) {
-            terminal::warn(&format!("cannot save the list of hosts that are missing: {error}"));
-        }
         report.note_unreached(unreached);
         report.remarks.extend(self.warnings());
         if !captures.is_empty() {
             report.remarks.push(format!("captures: {}", self.shared.dir.display()));
         }
         report
+    }
+
+    /// Saves the hosts that are missing so far, in a subfolder that `report` finds if this process
+    /// is killed. Without them, the captures that are about to be completed would pass for the job.
+    fn save_draft(&self) -> Result<TempDir> {
+        let missing = Vec::from_iter(self.hosts().filter_map(unreached));
+        writer::in_folder(&self.shared.dir, move |dir| {
+            let folder = tempfile::Builder::new().prefix("stopping-").tempdir_in(dir)?;
+            Unreached::save(&missing, folder.path())?;
+            Ok(folder)
+        })
     }
 
     /// Each once, with its hosts.
@@ -190,8 +212,9 @@ impl Fleet {
 
 fn unreached(host: &Host) -> Option<Unreached> {
     let state = host.state();
-    let panicked = (state.stage != Stage::Ended).then(|| "ranksnoop failed internally".into());
-    let reason = state.failure.clone().or(panicked).or(state.omission.clone())?;
+    let pending = !matches!(state.stage, Stage::Ready(_) | Stage::Ended);
+    let pending = pending.then(|| "ranksnoop had not started there yet".into());
+    let reason = state.failure.clone().or(pending).or(state.omission.clone())?;
     Some(Unreached { host: host.name.to_string(), reason })
 }
 

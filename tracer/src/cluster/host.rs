@@ -22,6 +22,8 @@ use ranksnoop_diagnosis::rules::words;
 const AWAITED_DIALLING: Duration = Duration::from_secs(5);
 /// The same for each later step, and at the end. A reading of stacks may take 8 s.
 const AWAITED_WORKING: Duration = Duration::from_secs(15);
+/// The others record after this long from its dial, however steadily it takes its copy.
+const AWAITED_IN_ALL: Duration = Duration::from_secs(30);
 /// For the rest of a capture, from a host that keeps sending.
 const LONGEST_ENDING: Duration = Duration::from_secs(60);
 const MOST_DIALS: u32 = 6;
@@ -36,10 +38,23 @@ pub enum Stage {
     Ended,
 }
 
+/// How the hosts were chosen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Roster {
+    /// By name, so some may have no part in the job.
+    Named,
+    /// As a job's nodes or pods, so one that shows no process is a part of the job that is missing.
+    OfJob,
+}
+
 pub struct State {
     pub stage: Stage,
     /// Its last sign of life.
     pub heard: Instant,
+    /// When its turn came.
+    pub dialled: Instant,
+    /// When its agent asked for the mission.
+    pub started: Option<Instant>,
     pub journal: Option<Journal>,
     /// How many there were to attach to.
     pub processes: Option<usize>,
@@ -52,6 +67,11 @@ pub struct State {
 impl State {
     /// Whether it is on its way, and not so slow that it would hold up the others.
     pub fn is_awaited(&self) -> bool {
+        self.is_starting() && self.dialled.elapsed() < AWAITED_IN_ALL
+    }
+
+    /// Whether it is on its way, and has shown so lately.
+    pub fn is_starting(&self) -> bool {
         match self.stage {
             Stage::Dialling => self.heard.elapsed() < AWAITED_DIALLING,
             Stage::Starting => self.heard.elapsed() < AWAITED_WORKING,
@@ -70,6 +90,8 @@ impl Host {
         let state = State {
             stage: Stage::Queued,
             heard: Instant::now(),
+            dialled: Instant::now(),
+            started: None,
             journal: None,
             processes: None,
             failure: None,
@@ -88,6 +110,14 @@ impl Host {
         (state.stage, state.heard) = (stage, Instant::now());
     }
 
+    /// Fails it if an answer has been owed for too long. Its visit then hangs up.
+    pub fn enforce_deadline(&self, asked: Instant, patience: Duration) {
+        if asked.elapsed() >= patience {
+            let reason = format!("its agent had not answered after {}", words::duration(patience));
+            self.state().failure.get_or_insert(reason);
+        }
+    }
+
     pub fn fail(&self, reason: String) {
         self.state().failure.get_or_insert(reason);
         self.enter(Stage::Ended);
@@ -102,6 +132,7 @@ pub struct Shared {
     pub dir: PathBuf,
     pub max_bytes: u64,
     pub verbose: bool,
+    pub roster: Roster,
     /// When all were told to stop.
     pub stopped: OnceLock<Instant>,
     /// The host that records each.
@@ -185,6 +216,7 @@ impl Visit {
                     }
                 }
             }
+            ensure!(self.host.state().failure.is_none(), "it was given up");
             let is_overdue = |stopped: &Instant| stopped.elapsed() >= LONGEST_ENDING;
             ensure!(!self.shared.stopped.get().is_some_and(is_overdue), "it did not stop sending");
             // Until the agent runs, a shell would take an order for a command.
@@ -215,6 +247,7 @@ impl Visit {
             FromHost::WantsScript => self.send(channel, self.shared.bootstrap.script.as_bytes())?,
             FromHost::WantsCopy => self.send_copy(channel)?,
             FromHost::WantsMission => {
+                self.host.state().started.get_or_insert_with(Instant::now);
                 channel.stderr.forget_login();
                 self.send(channel, self.shared.mission.as_bytes())?;
             }
@@ -231,13 +264,24 @@ impl Visit {
             FromHost::Event(event) => {
                 let is_tick = event.body == Body::Tick;
                 let mut state = self.host.state();
+                if state.processes == Some(0)
+                    && matches!(&event.body, Body::Process(facts) if facts.launch.is_some())
+                {
+                    state.omission = None;
+                }
                 state.journal.as_mut().context("it sent events of no capture")?.record(event);
                 drop(state);
                 if is_tick {
                     self.flush(false);
                 }
             }
-            FromHost::Attached(count) => self.host.state().processes = Some(count),
+            FromHost::Attached(count) => {
+                let mut state = self.host.state();
+                state.processes = Some(count);
+                if count == 0 && self.shared.roster == Roster::OfJob {
+                    state.omission = Some("it showed no process of the job".into());
+                }
+            }
             FromHost::Pulse => {}
             FromHost::Answer(answer) => {
                 self.answers.try_send(answer).ok().context("it answered what it was not asked")?

@@ -5,27 +5,35 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::mpsc::TryRecvError;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::fleet::{Fleet, Member, say};
+use super::host::{Roster, Stage};
 use super::pairs::{self, Outcome, Pair};
 use super::protocol::{Answer, Mission, Order};
 use super::route::Target;
+use crate::probe::sweep::Sweep;
 use crate::probe::{Backend, Request, Results};
 use crate::session::journal::DEFAULT_MAX_BYTES;
 use crate::team::Placement;
-use ranksnoop_diagnosis::report::Report;
 use ranksnoop_diagnosis::report::section::Section;
+use ranksnoop_diagnosis::report::{Report, Verdict};
 use ranksnoop_diagnosis::rules::words;
 
 /// The deadline of a pair's phases. Its libraries have been loaded once, and a round waits for it.
 const PAIR_DEADLINE: Duration = Duration::from_secs(20);
 /// A pair that seems slow is tried again this often, and its best rate counts.
 const RETRIES: usize = 2;
+/// The most phases in a survey, in opening the store, or left to a rank whose peer has ended.
+const FEW_PHASES: usize = 3;
+/// The most phases of a rank besides the steps of its sweep.
+const OTHER_PHASES: usize = 8;
+/// For an agent's work outside the phases, such as starting its recorder and sending its capture.
+const OVERHEAD: Duration = Duration::from_secs(30);
 
 /// What `probe --hosts` adds to the report.
 #[derive(Default, Serialize, JsonSchema)]
@@ -69,6 +77,7 @@ type Shares = Vec<(String, Option<Results>)>;
 struct Tournament {
     fleet: Fleet,
     deadline: Duration,
+    sweep: Sweep,
     /// Why a host's part was not traced, from the one probe that is.
     untraced: HashMap<usize, Option<String>>,
 }
@@ -79,30 +88,39 @@ pub fn run(
     dir: &Path,
     verbose: bool,
 ) -> Result<(Report, Measurements)> {
-    let (deadline, variables) = (request.deadline, library_settings());
+    let (deadline, sweep, variables) = (request.deadline, request.sweep, library_settings());
     let mission = Mission::Probe { request, variables, verbose };
-    let fleet = Fleet::new(targets, &mission, dir, DEFAULT_MAX_BYTES)?;
-    let mut tournament = Tournament { fleet, deadline, untraced: HashMap::new() };
+    let fleet = Fleet::new(targets, Roster::Named, &mission, dir, DEFAULT_MAX_BYTES)?;
+    let mut tournament = Tournament { fleet, deadline, sweep, untraced: HashMap::new() };
     let mut measurements = Measurements::default();
     tournament.play(&mut measurements);
     let interrupted = tournament.fleet.was_interrupted();
     for (index, member) in tournament.fleet.members.iter().enumerate() {
         let omission = match tournament.untraced.remove(&index) {
             Some(reason) => reason.map(|reason| format!("its rank was not traced: {reason}")),
-            None => measurements.probe.is_some().then(|| "it took no part in the probe".into()),
+            None if measurements.probe.is_some() => Some("it took no part in the probe".into()),
+            None => Some("it had no result when the probe stopped".into()),
         };
         member.host.state().omission = omission;
     }
     let report = tournament.fleet.finish(|report| {
         measurements.judge(report);
         if interrupted && measurements.probe.is_none() {
-            report.summary = "the probe was stopped before it had finished".into();
+            if report.verdict != Verdict::Faults {
+                report.verdict = Verdict::Inconclusive;
+                report.summary = "the probe was stopped before it had finished".into();
+            }
             report.remarks.push("a probe that hangs is diagnosed at its --timeout".into());
         } else if interrupted {
             report.withhold_clean("the probe was stopped before all pairs were tried".into());
         }
     });
     Ok((report, measurements))
+}
+
+/// How long an answer may take. An agent that is stuck misses its own deadlines, and still pulses.
+fn patience(deadline: Duration, phases: usize) -> Duration {
+    deadline.saturating_mul(phases as u32).saturating_add(OVERHEAD)
 }
 
 fn library_settings() -> Vec<(String, String)> {
@@ -153,8 +171,17 @@ impl Tournament {
 
     /// The hosts that can run the backend which most of them chose, and why it was chosen.
     fn gather(&mut self) -> Option<(Vec<Player>, Option<String>)> {
-        while self.fleet.ready_since().is_none() {
+        let patience = patience(self.deadline, FEW_PHASES);
+        // A host that is late cannot join, so a slow copy is waited for.
+        while self.fleet.ready_since().is_none() || self.fleet.starting() > 0 {
             self.fleet.step("starting").then_some(())?;
+            for host in self.fleet.hosts() {
+                let state = host.state();
+                if let (Stage::Starting, Some(started)) = (state.stage, state.started) {
+                    drop(state);
+                    host.enforce_deadline(started, patience);
+                }
+            }
         }
         let surveyed = |(index, member): (usize, &Member)| {
             let Ok(Answer::Surveyed { backend, reason, address }) = member.answers.try_recv()
@@ -178,10 +205,14 @@ impl Tournament {
             self.tell(player, Order::Survey(backend));
             asked.push(player.index);
         }
+        let since = Instant::now();
         while !asked.is_empty() {
             self.fleet.step("agreeing on a backend").then_some(())?;
             asked.retain(|index| match self.fleet.members[*index].answers.try_recv() {
-                Err(TryRecvError::Empty) => true,
+                Err(TryRecvError::Empty) => {
+                    self.fleet.members[*index].host.enforce_deadline(since, patience);
+                    true
+                }
                 Ok(_) => false,
                 Err(TryRecvError::Disconnected) => {
                     players.retain(|player| player.index != *index);
@@ -239,6 +270,8 @@ impl Tournament {
         let mut shares: Vec<Shares> = teams.iter().map(nothing_yet).collect();
         teams.iter().for_each(|team| self.tell(team[0], order(team, 0, 0)));
         let mut running = Vec::from_iter((0..teams.len()).map(|team| (team, 0)));
+        // For each team: since when its next answers have been owed, and for how many phases.
+        let mut owed = vec![(Instant::now(), FEW_PHASES); teams.len()];
         while !running.is_empty() {
             self.fleet.step(doing).then_some(())?;
             for (number, rank) in std::mem::take(&mut running) {
@@ -248,12 +281,20 @@ impl Tournament {
                         (1..team.len())
                             .for_each(|rank| self.tell(team[rank], order(team, rank, port)));
                         running.extend((0..team.len()).map(|rank| (number, rank)));
+                        let steps = self.sweep.steps(team[0].backend, team.len() as u32);
+                        owed[number] = (Instant::now(), steps.len() + OTHER_PHASES);
                     }
                     Ok(Answer::Measured { results, untraced_because }) => {
                         self.untraced.entry(index).or_insert(untraced_because);
                         shares[number][rank].1 = Some(results);
+                        owed[number] = (Instant::now(), FEW_PHASES);
                     }
-                    Ok(_) | Err(TryRecvError::Empty) => running.push((number, rank)),
+                    Ok(_) | Err(TryRecvError::Empty) => {
+                        let ((since, phases), host) =
+                            (owed[number], &self.fleet.members[index].host);
+                        host.enforce_deadline(since, patience(deadline, phases));
+                        running.push((number, rank));
+                    }
                     Err(TryRecvError::Disconnected) => {}
                 }
             }

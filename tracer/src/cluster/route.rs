@@ -113,7 +113,8 @@ pub fn with_remedy(words: String) -> String {
         ("Permission denied (", "No password is asked for, so give ssh a key"),
         ("Access/permission denied", "Run this as the job's user, or add --ssh ssh"),
     ];
-    match remedies.into_iter().find(|(sign, _)| words.contains(sign)) {
+    let is_the_agents = words.contains("(os error ");
+    match remedies.into_iter().find(|(sign, _)| words.contains(sign) && !is_the_agents) {
         Some((_, remedy)) => format!("{}. {remedy}", words.trim_end_matches('.')),
         None => words,
     }

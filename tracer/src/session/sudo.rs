@@ -87,8 +87,10 @@ pub fn caller() -> Result<Option<Account>> {
     // The variable outlives `sudo -i`, in whose shell the user means to be root.
     let program = std::env::current_exe()?;
     let name = program.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.trim_end_matches(UNLINKED);
-    if !std::env::var("SUDO_COMMAND").is_ok_and(|command| command.contains(name)) {
+    // sudo may have been given a link to a file such as `ranksnoop-0.2.0`.
+    let names = [name.trim_end_matches(UNLINKED), "ranksnoop"];
+    let command = std::env::var_os("SUDO_COMMAND").unwrap_or_default();
+    if !names.iter().any(|name| command.to_string_lossy().contains(name)) {
         return Ok(None);
     }
     let mut account = Account::with_uid(Uid::from_raw(uid))?;

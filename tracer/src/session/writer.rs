@@ -59,7 +59,8 @@ pub fn prepare(dir: &Path) -> Result<PathBuf> {
     in_folder(dir, |dir| try_folder(&dir).and_then(|()| Ok(dir.canonicalize()?)))
 }
 
-fn in_folder<T: Send + 'static>(
+/// Does the work, or gives up on a folder that hangs.
+pub fn in_folder<T: Send + 'static>(
     dir: &Path,
     work: impl FnOnce(PathBuf) -> Result<T> + Send + 'static,
 ) -> Result<T> {
