@@ -2,6 +2,7 @@
 //! Their addresses pass through the launcher, and are not decoded.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use ranksnoop_capture::{Framework, Interface, Prefix, ThreadState};
 
@@ -16,6 +17,13 @@ impl Process {
     pub(crate) fn is_started_by_mpi(&self) -> bool {
         ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| self.facts.variable(name).is_some())
     }
+}
+
+/// As a rank starts, hwloc looks for GPUs behind the first ten X displays.
+pub fn is_look_for_displays(process: &Process, target: SocketAddr) -> bool {
+    process.is_started_by_mpi()
+        && target.ip().is_loopback()
+        && (6000..6010).contains(&target.port())
 }
 
 fn first_port(process: &Process) -> u16 {

@@ -6,7 +6,7 @@ use ranksnoop_capture::{Direction, Rank};
 
 use super::{Holder, On, Wait};
 use crate::adapters::torch::{self, Key};
-use crate::adapters::{self, nccl};
+use crate::adapters::{self, mpi, nccl};
 use crate::durations::IDLE;
 use crate::model::{Group, JobRef, Library, Model, ProcessRef, Protocol, Socket};
 
@@ -183,7 +183,7 @@ fn for_answers<'a>(
         let (Some(target), Some(owner)) = (socket.target(), socket.owner) else { continue };
         let unanswered = socket.greeted_store().is_some() && socket.bytes.arrived == 0;
         // A rank that has its peers is not held up by a logger's or an exporter's dials.
-        // Nor is one by a refusal that it has gone on from, as hwloc does from each X display.
+        // Nor is one by a refusal that it has gone on from.
         let went_on = || {
             let is_later = |other: &Socket| {
                 other.opened > socket.opened && (other.listening.is_some() || other.is_connection())
@@ -191,6 +191,7 @@ fn for_answers<'a>(
             let Some((refused, _)) = socket.dial_error() else { return false };
             !model[owner].meets_at(target.port())
                 && (model.last_seen(owner).since(refused) > IDLE
+                    || mpi::is_look_for_displays(&model[owner], target)
                     || model.sockets_of(owner).rev().take(MOST_LATER).any(is_later))
         };
         let holds_it_up =
