@@ -131,3 +131,30 @@ fn the_heads_port_is_taken() {
     });
     RAY.passed("taken port");
 }
+
+fn actors(lab: &Lab) -> Program {
+    let mut program = driver(lab, PORT);
+    program.arguments[1] = job("ray_actors");
+    program
+}
+
+#[test]
+fn actors_that_join_by_address_are_healthy_and_then_one_is_late() {
+    for late in [-1, 1] {
+        let (lab, _turn) = own_lab();
+        let mut jobs = RAY.start(&lab, 2, |node| node);
+        all_join(&mut jobs);
+        jobs.push(lab.run(0, actors(&lab).env("LATE", late)));
+        match late {
+            -1 => _ = jobs[2].succeeds(),
+            _ => lab.wait_for_finding("note[rank-missing]"),
+        }
+        jobs.reverse();
+        stop_all(&mut jobs);
+        match late {
+            -1 => _ = lab.report().is_clean(),
+            _ => _ = lab.report().names("rank-missing", &[]),
+        }
+    }
+    RAY.passed("missing member");
+}
