@@ -11,7 +11,7 @@ def read_manifest():
 if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == os.environ.get("LATE"):
     read_manifest()
 
-from mpi4py import MPI  # noqa: E402
+from mpi4py import MPI
 
 # As in C. mpi4py would raise an error, and then wait for the other ranks.
 MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_ARE_FATAL)
