@@ -47,31 +47,6 @@ fn nccl_takes_the_first_interface_and_the_printed_fix_works() {
 }
 
 #[test]
-fn gloo_on_a_name_that_leads_to_a_bridge_or_is_link_local() {
-    // With a default route the SYNs vanish. Without one the call fails at once.
-    for (ip, cause, route) in
-        [("172.17.0.1", "is a bridge", false), ("169.254.170.23", "is link-local", true)]
-    {
-        let lab = Lab::new(2);
-        lab.add_bridge(1, "docker0", &format!("{ip}/16"));
-        lab[1].set_hosts_file(&format!("{ip} node1\n")).unwrap();
-        if route {
-            lab.sh(0, "ip route add default via 192.168.77.9; ip neighbour add 192.168.77.9 lladdr 02:00:00:00:00:09 dev eth0");
-        }
-        let mut ranks = lab.train(&[]);
-        ranks[0].wait_for("error[unreachable-address]");
-        stop_all(&mut ranks);
-        let report = lab.report();
-        report.names(UNREACHABLE, &["node1"]).is("proven").says(&[cause]);
-
-        let (name, value) = report.setting();
-        lab.forget_captures();
-        all_succeed(lab.run_each(|rank| Program::train(rank, 2, &[]).env(&name, &value)));
-        lab.report().is_clean();
-    }
-}
-
-#[test]
 fn a_container_behind_nat() {
     let lab = Lab::new(3);
     lab.add_bridge(1, "docker0", "172.17.0.1/16");
@@ -146,4 +121,33 @@ fn an_nccl_root_on_ipv4_that_is_called_over_ipv6_and_the_printed_fix_works() {
     let report = lab.report();
     report.names(FAMILY, &["node1"]).says(&["node0 listens there over IPv4 only"]);
     all_succeed([0, 1].map(|number| rank(number, &report.setting().1)));
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn gloo_on_a_name_that_leads_to_a_bridge_or_is_link_local() {
+        // With a default route the SYNs vanish. Without one the call fails at once.
+        for (ip, cause, route) in
+            [("172.17.0.1", "is a bridge", false), ("169.254.170.23", "is link-local", true)]
+        {
+            let lab = Lab::new(2);
+            lab.add_bridge(1, "docker0", &format!("{ip}/16"));
+            lab[1].set_hosts_file(&format!("{ip} node1\n")).unwrap();
+            if route {
+                lab.sh(0, "ip route add default via 192.168.77.9; ip neighbour add 192.168.77.9 lladdr 02:00:00:00:00:09 dev eth0");
+            }
+            let mut ranks = lab.train(&[]);
+            ranks[0].wait_for("error[unreachable-address]");
+            stop_all(&mut ranks);
+            let report = lab.report();
+            report.names(UNREACHABLE, &["node1"]).is("proven").says(&[cause]);
+
+            let (name, value) = report.setting();
+            lab.forget_captures();
+            all_succeed(lab.run_each(|rank| Program::train(rank, 2, &[]).env(&name, &value)));
+            lab.report().is_clean();
+        }
+    }
 }

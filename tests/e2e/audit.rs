@@ -116,42 +116,6 @@ fn a_relay_that_alters_bytes() {
 }
 
 #[test]
-fn a_relay_that_only_delays() {
-    let lab = Lab::new(1);
-    let scand = lab.antivirus(0, "delay");
-    let outcome = audit(&lab, &[]);
-    blames(&outcome, &scand, &["closed-port"]);
-    let delay = check(&outcome, "added-delay");
-    assert_eq!((&delay["result"], &delay["culprit_pid"]), (&"fail".into(), &scand.0.id().into()));
-    assert_eq!(
-        outcome.says(&["training should start"]).findings(),
-        ["note[connection-intercepted]"]
-    );
-}
-
-#[test]
-fn a_tproxy_that_keeps_the_source_address_between_two_hosts() {
-    let lab = Lab::new(2);
-    let both = || {
-        let options = |rank: &str| {
-            command(
-                &lab,
-                &["--format", "json", "--rank", rank, "--world-size", "2", "--master", MASTER],
-            )
-        };
-        [lab.spawn(0, options("0")), lab.spawn(1, options("1"))]
-            .map(|mut rank| Outcome::printed_by(&mut rank))
-    };
-    both()[0].is_clean().says(&["to node1 192.168.77.2", "from node1 192.168.77.2"]);
-    crate::relays::tproxy(&lab, 0);
-    let scand = lab.relay(0, &["lose", "--tproxy"]);
-    let [near, far] = both();
-    blames(near.says(&["tproxy to :15001"]), &scand, &[&EARLY_DATA[..], &["closed-port"]].concat());
-    let lost = check(far.says(&["Read the other host's audit"]), "send-close-small");
-    assert_eq!((&lost["failures"], &lost["culprit"]), (&140.into(), &Value::Null));
-}
-
-#[test]
 fn source_nat_changes_the_peer_address_and_has_no_culprit() {
     let lab = Lab::new(1);
     lab.sh(0, "nft 'add table ip nat; add chain ip nat post { type nat hook postrouting priority 100; }; add rule ip nat post ip daddr 127.0.0.1 snat to 127.0.0.9'");
@@ -208,5 +172,52 @@ fn stored_baselines_open_and_other_files_are_refused() {
         ("/none".into(), "No such file"),
     ] {
         assert!(lab.spawn(0, command(&lab, &["--baseline", &file])).ends_with(2).contains(phrase));
+    }
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_tproxy_that_keeps_the_source_address_between_two_hosts() {
+        let lab = Lab::new(2);
+        let both = || {
+            let options = |rank: &str| {
+                command(
+                    &lab,
+                    &["--format", "json", "--rank", rank, "--world-size", "2", "--master", MASTER],
+                )
+            };
+            [lab.spawn(0, options("0")), lab.spawn(1, options("1"))]
+                .map(|mut rank| Outcome::printed_by(&mut rank))
+        };
+        both()[0].is_clean().says(&["to node1 192.168.77.2", "from node1 192.168.77.2"]);
+        crate::relays::tproxy(&lab, 0);
+        let scand = lab.relay(0, &["lose", "--tproxy"]);
+        let [near, far] = both();
+        blames(
+            near.says(&["tproxy to :15001"]),
+            &scand,
+            &[&EARLY_DATA[..], &["closed-port"]].concat(),
+        );
+        let lost = check(far.says(&["Read the other host's audit"]), "send-close-small");
+        assert_eq!((&lost["failures"], &lost["culprit"]), (&140.into(), &Value::Null));
+    }
+
+    #[test]
+    fn a_relay_that_only_delays() {
+        let lab = Lab::new(1);
+        let scand = lab.antivirus(0, "delay");
+        let outcome = audit(&lab, &[]);
+        blames(&outcome, &scand, &["closed-port"]);
+        let delay = check(&outcome, "added-delay");
+        assert_eq!(
+            (&delay["result"], &delay["culprit_pid"]),
+            (&"fail".into(), &scand.0.id().into())
+        );
+        assert_eq!(
+            outcome.says(&["training should start"]).findings(),
+            ["note[connection-intercepted]"]
+        );
     }
 }

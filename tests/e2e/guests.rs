@@ -100,32 +100,6 @@ fn says(output: &str, phrases: &[&str]) {
     }
 }
 
-#[test]
-fn each_kernel_tells_faults_from_a_healthy_run() {
-    let in_own_folder = |Step { script, .. }: &Step| {
-        format!("echo '=== step'; (cd $(mktemp -d); {script}); echo status $?\n")
-    };
-    let steps: String = STEPS.iter().map(in_own_folder).collect();
-    let mut failures = Vec::new();
-    for kernel in provided("RANKSNOOP_TEST_KERNELS") {
-        let (guest, started) = (Guest::new(&kernel, MODULES, &["ip", "nft"]), Instant::now());
-        let release = guest.release().to_owned();
-        let output =
-            guest.run(&format!("uname -rm; grep -m1 KernelPageSize /proc/1/smaps\n{steps}"));
-        let mut parts = output.split("=== step");
-        says(parts.next().unwrap(), &[&release]);
-        for step in STEPS {
-            let part = parts.next().unwrap_or_default();
-            // One kernel's failure must not hide how the others fare.
-            if std::panic::catch_unwind(|| (step.check)(part)).is_err() {
-                failures.push(format!("{release}: {}", step.name));
-            }
-        }
-        println!("{release} took {:.0?}", started.elapsed());
-    }
-    assert_eq!(failures, [""; 0]);
-}
-
 /// Before Linux 6.10 each probe is a perf event.
 #[test]
 fn each_kernel_counts_collectives() {
@@ -151,5 +125,35 @@ fn a_kernel_in_lockdown_is_named_with_or_without_securityfs() {
         );
         assert_eq!(output.matches("this kernel is locked down").count(), 2);
         assert!(!output.contains("bug in ranksnoop"));
+    }
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn each_kernel_tells_faults_from_a_healthy_run() {
+        let in_own_folder = |Step { script, .. }: &Step| {
+            format!("echo '=== step'; (cd $(mktemp -d); {script}); echo status $?\n")
+        };
+        let steps: String = STEPS.iter().map(in_own_folder).collect();
+        let mut failures = Vec::new();
+        for kernel in provided("RANKSNOOP_TEST_KERNELS") {
+            let (guest, started) = (Guest::new(&kernel, MODULES, &["ip", "nft"]), Instant::now());
+            let release = guest.release().to_owned();
+            let output =
+                guest.run(&format!("uname -rm; grep -m1 KernelPageSize /proc/1/smaps\n{steps}"));
+            let mut parts = output.split("=== step");
+            says(parts.next().unwrap(), &[&release]);
+            for step in STEPS {
+                let part = parts.next().unwrap_or_default();
+                // One kernel's failure must not hide how the others fare.
+                if std::panic::catch_unwind(|| (step.check)(part)).is_err() {
+                    failures.push(format!("{release}: {}", step.name));
+                }
+            }
+            println!("{release} took {:.0?}", started.elapsed());
+        }
+        assert_eq!(failures, [""; 0]);
     }
 }

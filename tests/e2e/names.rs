@@ -65,27 +65,6 @@ fn a_script_that_waits_for_the_name_and_then_for_the_port_raises_no_alarm() {
 }
 
 #[test]
-fn torchrun_hands_out_a_name_that_only_its_head_knows_and_the_printed_fix_works() {
-    let (lab, _resolver) = with_resolver("no");
-    let agent = |more: &str| {
-        Program::torchrun(
-            &format!("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {MASTER}:29400{more}"),
-            &[],
-        )
-    };
-    let mut agents = lab.run_each(|_| agent(""));
-    agents[1].wait_for("note[name-unresolved]");
-    stop_all(&mut agents);
-    lab.report()
-        .names(UNRESOLVED, &["node1"])
-        .says(&["torchrun hands out the host name", "--local-addr 192.168.77.1"]);
-
-    lab.forget_captures();
-    all_succeed(lab.run_each(|host| agent(&format!(" --local-addr {}", lab[host].ip))));
-    lab.report().is_clean();
-}
-
-#[test]
 fn a_silent_resolver_delays_the_start_and_the_printed_fix_works() {
     let (lab, _resolver) = with_resolver("silence");
     all_succeed(lab.train(&[]));
@@ -160,4 +139,29 @@ fn a_download_through_the_proxy_is_the_jobs_own_business() {
     lab.run(1, fetch("http://other.example/weights")).fails();
     lab.report().is_quiet();
     assert!(!lab.capture_text(1).contains(".example"));
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn torchrun_hands_out_a_name_that_only_its_head_knows_and_the_printed_fix_works() {
+        let (lab, _resolver) = with_resolver("no");
+        let agent = |more: &str| {
+            Program::torchrun(
+                &format!("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {MASTER}:29400{more}"),
+                &[],
+            )
+        };
+        let mut agents = lab.run_each(|_| agent(""));
+        agents[1].wait_for("note[name-unresolved]");
+        stop_all(&mut agents);
+        lab.report()
+            .names(UNRESOLVED, &["node1"])
+            .says(&["torchrun hands out the host name", "--local-addr 192.168.77.1"]);
+
+        lab.forget_captures();
+        all_succeed(lab.run_each(|host| agent(&format!(" --local-addr {}", lab[host].ip))));
+        lab.report().is_clean();
+    }
 }

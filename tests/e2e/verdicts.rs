@@ -3,7 +3,9 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::support::{Lab, Outcome, PYTHON, Program, RANKSNOOP, Running, stop_all};
+use crate::support::{
+    Lab, Outcome, PYTHON, Program, RANKSNOOP, Running, ranksnoop, stop_all, wait_until,
+};
 
 #[track_caller]
 fn is_inconclusive(report: &Outcome, phrase: &str) {
@@ -15,9 +17,13 @@ fn all_say(ranks: &mut [Running], text: &str) {
 }
 
 fn pid_of_rank(lab: &Lab, rank: usize) -> Pid {
-    lab.wait_for_finding(&format!("rank {rank} on node{rank} (pid"));
-    lab.wait_for_finding("connected to its peers");
-    Pid::from_raw(lab.report().column("ranks", "pid")[rank].parse().unwrap())
+    let pid = || {
+        let report = ranksnoop(&["report", "--format", "json", &lab.path("captures")]).1;
+        let row = &serde_json::from_str::<serde_json::Value>(&report).ok()?["ranks"][rank];
+        row["pid"].as_i64().filter(|_| row["rank"] == rank && row["reached"] == "connected")
+    };
+    wait_until("the rank is connected", || pid().is_some(), String::new);
+    Pid::from_raw(pid().unwrap() as i32)
 }
 
 #[test]

@@ -48,5 +48,5 @@ pub fn run(sh: &Shell, only: Option<Architecture>) -> Result<()> {
     let kernels: Result<Vec<_>> =
         kernels.map(|(suite, flavour)| guest::kernel(sh, suite, *flavour)).collect();
     sh.set_var("RANKSNOOP_TEST_KERNELS", env::join_paths(kernels?)?);
-    Ok(cmd!(sh, "cargo test --locked --test e2e -- guests::each_kernel --nocapture").run()?)
+    Ok(cmd!(sh, "cargo test --locked --test e2e -- each_kernel_ --nocapture").run()?)
 }

@@ -151,6 +151,7 @@ impl Stack {
         }
         let report = self.stuck(&lab, 2, "error[unreachable-address]", |program| program);
         report.names_all(&["unreachable-address"]).says(phrases);
+        (0..2).for_each(|host| assert!(!lab.report_of(host).text.contains("peer-died")));
         self.runs_with_setting(&lab, &report, |program| program);
         self.passed("wrong address");
     }

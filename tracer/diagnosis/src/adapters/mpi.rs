@@ -14,6 +14,13 @@ const FIRST_PORT: u16 = 1024;
 const MOST_RANKS_A_HOST: u16 = 1024;
 
 impl Process {
+    /// MPICH's launcher sends every rank SIGKILL as soon as one gives up. Slurm's PMI asks first.
+    pub(crate) fn is_killed_for_any_failure(&self) -> bool {
+        self.exit.is_some_and(|(_, status)| status.is_sigkill())
+            && self.facts.variable("PMI_RANK").is_some()
+            && self.facts.variable("SLURM_STEP_ID").is_none()
+    }
+
     pub(crate) fn is_started_by_mpi(&self) -> bool {
         ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| self.facts.variable(name).is_some())
     }

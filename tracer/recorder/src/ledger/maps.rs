@@ -66,6 +66,13 @@ impl Maps {
         for (token, bytes) in self.ledgers.iter().flatten() {
             readings.insert(token, Reading { ledger: transmute!(bytes), tallies: Vec::new() });
         }
+        // The job runs on meanwhile. One that seems unused must be read after all that were made since,
+        // or it could be taken for one of those.
+        for (token, reading) in readings.iter_mut().filter(|(_, one)| one.ledger.entered == 0) {
+            if let Ok(bytes) = self.ledgers.get(token, 0) {
+                reading.ledger = transmute!(bytes);
+            }
+        }
         for (key, tally) in self.tallies.iter().flatten() {
             let key: TallyKey = transmute!(key);
             if let Some(reading) = readings.get_mut(&key.token) {

@@ -103,7 +103,7 @@ fn finding(model: &Model, job: JobRef, key: ProcessRef) -> Option<Finding> {
     let is_behind = failed_while_awaited(model, job) == Some(key);
     let stands_out = is_behind || fates.contains(&Fate::Different);
     // With no other rank in view, an error status may be every rank's.
-    let is_alone = fates.is_empty() && !is_sudden(status);
+    let is_alone = fates.is_empty() && (!is_sudden(status) || process.is_killed_for_any_failure());
     let may_be_shared = fates.contains(&Fate::Alike) || fates.contains(&Fate::TooEarlyToTell);
     if !stands_out && (may_be_shared || is_alone) {
         return None;
