@@ -18,6 +18,9 @@ pub const LAUNCHERS: [[&str; 3]; 5] = [
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
 ];
 
+/// Those that are a sign of a rank. Every command of a batch script has Slurm's.
+pub const RANK_LAUNCHERS: &[[&str; 3]] = LAUNCHERS.split_at(LAUNCHERS.len() - 1).0;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProcessFacts {
     pub process: ProcessId,

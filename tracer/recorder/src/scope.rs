@@ -9,8 +9,8 @@ use std::net::SocketAddr;
 use foldhash::HashMap;
 
 use ranksnoop_capture::{
-    Activity, Body, Change, Event, HostTime, LAUNCHERS, Lookup, Netns, ProcessFacts, ProcessId,
-    SocketId, TcpState, hands_off,
+    Activity, Body, Change, Event, HostTime, Lookup, Netns, ProcessFacts, ProcessId,
+    RANK_LAUNCHERS, SocketId, TcpState, hands_off,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -332,10 +332,7 @@ impl Scope {
 
 /// A rank that never opens a socket, or a program that takes the job out of sight.
 fn matters_without_sockets(facts: &ProcessFacts) -> bool {
-    // Every command of a batch script has Slurm's.
-    let is_named = LAUNCHERS
-        .iter()
-        .any(|[rank, ..]| !rank.starts_with("SLURM") && facts.variable(rank).is_some())
+    let is_named = RANK_LAUNCHERS.iter().any(|[rank, ..]| facts.variable(rank).is_some())
         || facts.variable("NODE_RANK").is_some() && facts.script.is_some();
     facts.launch.is_some() && (is_named || facts.launcher().is_some() || hands_off(&facts.name))
 }

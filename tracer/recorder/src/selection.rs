@@ -13,7 +13,7 @@ use super::client::Client;
 use super::proc::{self, Handle};
 use super::protocol::Selection;
 use super::{command_line, libraries};
-use ranksnoop_capture::{Framework, LAUNCHERS, Pid};
+use ranksnoop_capture::{Framework, Pid, RANK_LAUNCHERS};
 
 /// A process is looked at each time for this long, since it loads its libraries as it starts.
 const YOUNG: Duration = Duration::from_secs(30);
@@ -118,8 +118,8 @@ fn trains(process: &Handle, slurm_job: Option<&str>) -> bool {
     if slurm_job.is_some() && variable("SLURM_JOB_ID") != slurm_job {
         return false;
     }
-    let mut launchers = LAUNCHERS.iter().filter(|[rank, ..]| !rank.starts_with("SLURM"));
-    let ranked = launchers.any(|[rank, size, _]| variable(rank).and(variable(size)).is_some());
+    let ranked =
+        RANK_LAUNCHERS.iter().any(|[rank, size, _]| variable(rank).and(variable(size)).is_some());
     ranked
         || slurm_job.and(variable("SLURM_STEP_ID")).is_some()
         || command_line::script(&read("cmdline"))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use ranksnoop_capture::Rank;
 
-use crate::model::{JobRef, Library, Model, ProcessRef, Protocol, Socket};
+use crate::model::{JobRef, LARGEST_WORLD, Library, Model, ProcessRef, Protocol, Socket};
 use crate::waits::{Holder, On, Wait};
 
 pub(super) fn meets_in_file(model: &Model, key: ProcessRef) -> bool {
@@ -36,7 +36,7 @@ pub(super) fn recognise(model: &mut Model) {
 /// Nobody hears from every rank, so one without a capture may have come. That is told from a rank
 /// that has not only where those on several hosts all lack it.
 pub(super) fn wait_for_ranks(model: &Model, job: JobRef) -> Option<Wait> {
-    let (waiters, size) = (model.final_ranks(job), model.world_size(job)?.min(1 << 20));
+    let (waiters, size) = (model.final_ranks(job), model.world_size(job)?.min(LARGEST_WORLD));
     let came = BTreeSet::from_iter(waiters.iter().filter_map(|rank| model.rank_of(*rank)));
     let hosts = BTreeSet::from_iter(waiters.iter().map(|rank| model[*rank].host));
     let lacks_them = |rank: &ProcessRef| {

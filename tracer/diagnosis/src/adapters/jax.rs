@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use ranksnoop_capture::{Framework, Message, Rank};
 
 use crate::durations::AT_ONCE;
-use crate::model::{JobRef, Model, Place, ProcessRef, Protocol, Refusal, Socket};
+use crate::model::{JobRef, LARGEST_WORLD, Model, Place, ProcessRef, Protocol, Refusal, Socket};
 use crate::waits::{Holder, On, Wait};
 
 impl Socket {
@@ -104,7 +104,7 @@ pub(super) fn wait_for_processes(model: &Model, job: JobRef, host: ProcessRef) -
         calls.last().filter(|_| !model[model[host].host].has_gap_since(model[host].started))?;
     let came: Option<BTreeSet<_>> = calls.iter().map(|call| call.jax_process()).collect();
     let absent = came.as_ref().and_then(|came| {
-        let size = model.world_size(job).unwrap_or(came.last()?.0).min(1 << 20);
+        let size = model.world_size(job).unwrap_or(came.last()?.0).min(LARGEST_WORLD);
         Some(BTreeSet::from_iter((0..size).map(Rank).filter(|rank| !came.contains(rank))))
     });
     let holder = absent.filter(|absent| !absent.is_empty()).map_or(Holder::Unknown, Holder::Ranks);

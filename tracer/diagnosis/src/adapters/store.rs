@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ranksnoop_capture::{Direction, Errno, Message, Rank, StoreOp};
 
 use crate::durations::POLLING;
-use crate::model::{JobRef, Model, Moment, ProcessRef, Protocol, Socket};
+use crate::model::{JobRef, LARGEST_WORLD, Model, Moment, ProcessRef, Protocol, Socket};
 use crate::waits::{Holder, On, Wait};
 
 /// Every client adds 1 to it, and the store's host reads it until all have.
@@ -111,7 +111,7 @@ pub(super) fn wait_for_clients(model: &Model, job: JobRef, host: ProcessRef) -> 
     let came: BTreeSet<_> = (captured.map(|(rank, _)| *rank))
         .chain(model[job].uncaptured.iter().map(|one| one.rank))
         .collect();
-    let holder = match own_size.or(model.world_size(job)).filter(|size| *size <= 1 << 20) {
+    let holder = match own_size.or(model.world_size(job)).filter(|size| *size <= LARGEST_WORLD) {
         Some(size) if count.clients < size.into() => Holder::Among {
             in_group: BTreeSet::new(),
             count: size as usize - count.clients as usize,

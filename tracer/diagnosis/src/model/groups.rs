@@ -9,7 +9,7 @@ use super::{Advert, JobRef, Library, Model, Moment, Socket, SocketRef, Stage};
 use crate::adapters::nccl;
 
 /// Anything larger is a garbled message, not a job.
-const LARGEST_WORLD: u32 = 1 << 20;
+pub const LARGEST_WORLD: u32 = 1 << 20;
 
 pub struct Group {
     pub job: JobRef,

@@ -17,9 +17,16 @@ pub fn note_misdirected(model: &mut Model) {
         else {
             continue;
         };
-        let Some(library) = reached.serves.or_else(|| {
+        let was_turned_away = reached.host == dial.host
+            && dial.bytes.written > 0
+            && dial.bytes.arrived == 0
+            && reached.left_first.is_some_and(|left| left.since(reached.opened) < AT_ONCE);
+        if !was_turned_away {
+            continue;
+        }
+        let Some(library) =
             model.listeners_at(reached.host, reached.local).find_map(|listener| listener.serves)
-        }) else {
+        else {
             continue;
         };
         let is_elsewhere_too = |host| {
@@ -28,11 +35,8 @@ pub fn note_misdirected(model: &mut Model) {
                     .listeners_at(host, reached.local)
                     .any(|listener| listener.serves == Some(library))
         };
-        model[key].is_misdirected = reached.host == dial.host
-            && dial.bytes.written > 0
-            && dial.bytes.arrived == 0
-            && reached.left_first.is_some_and(|left| left.since(reached.opened) < AT_ONCE)
-            && model.host_refs().any(is_elsewhere_too);
+        let is_misdirected = model.host_refs().any(is_elsewhere_too);
+        model[key].is_misdirected = is_misdirected;
     }
 }
 

@@ -34,7 +34,7 @@ pub use self::adverts::Advert;
 pub use self::clock::Moment;
 pub use self::communicators::{Call, Communicator, Exchange, Handle, Tally};
 pub use self::endings::{Ending, Request};
-pub use self::groups::Group;
+pub use self::groups::{Group, LARGEST_WORLD};
 pub use self::host::{Gap, GpuError, Host, Place, PortUse, is_link_local};
 pub use self::jobs::{Job, Launch};
 pub use self::lookups::DnsWait;

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use ranksnoop_capture::Rank;
 
 use super::{Holder, On, Wait};
-use crate::model::{JobRef, Model};
+use crate::model::{JobRef, LARGEST_WORLD, Model};
 
 pub struct Root<'a> {
     /// The wait that ends at the suspects.
@@ -58,7 +58,7 @@ impl Wait {
                 let mut ranges: Vec<_> = ranges.iter().collect();
                 ranges.dedup();
                 let each = |range: &RangeInclusive<Rank>| {
-                    (range.start().0..=range.end().0.min(1 << 20)).map(Rank)
+                    (range.start().0..=range.end().0.min(LARGEST_WORLD)).map(Rank)
                 };
                 (
                     ranges
