@@ -15,12 +15,12 @@ use crate::workloads::{self, Workload};
 
 const MEBIBYTE: f64 = (1 << 20) as f64;
 const FLOOD: u32 = 200_000;
-pub const PARTS: [&str; 5] = ["Maps, MiB", "Recorder", "Collector", "Wrapper", "In all"];
+pub const PARTS: [&str; 5] = ["Maps, MiB", "Recorder", "Collector", "The command", "In all"];
 
 pub fn launch(lab: &Lab, rounds: u32) {
     let program = Program::new(&["sh", "-c", "echo ready"]);
     let workload = Workload { program, one_core: false };
-    let tracers = [&[Tracer::Untraced], &Tracer::ALL[1..]].concat();
+    let tracers = [&[Tracer::Untraced, Tracer::Starting], &Tracer::ALL[3..]].concat();
     let mut times = vec![Vec::new(); tracers.len()];
     for _ in 0..rounds {
         for (tracer, times) in tracers.iter().zip(&mut times) {
@@ -50,9 +50,9 @@ fn maps(holder: Pid) -> u64 {
 
 /// The cells under [`PARTS`].
 pub fn parts(lab: &Lab) -> String {
-    let (recorder, collector) = (lab.helper(RECORDER), lab.helper(COLLECTOR));
-    let wrapper = lab.named("'ranksnoop|exe'").into_iter().map(resident).sum();
-    let parts = [maps(recorder), resident(recorder), resident(collector), wrapper];
+    let recorder = lab.helper(RECORDER);
+    let all = |name| lab.named(name).into_iter().map(resident).sum();
+    let parts = [maps(recorder), resident(recorder), all(COLLECTOR), all("'ranksnoop|exe'")];
     let cells = parts.into_iter().chain([parts.iter().sum()]);
     cells.map(|bytes| format!("{:.1}", bytes as f64 / MEBIBYTE)).collect::<Vec<_>>().join(" | ")
 }
@@ -80,7 +80,7 @@ pub fn flood(lab: &Lab, rounds: u32) {
     let columns = ["Connections a second", "Accepts stored", "Events lost", "Seconds to finish"];
     heading(&format!("{FLOOD} connections"), &[&columns[..], &PARTS].concat());
     for _ in 0..rounds {
-        let mut trial = Trial::start(lab, Tracer::Ranksnoop, &Loop::Flood.workload(FLOOD));
+        let mut trial = Trial::start(lab, Tracer::Starting, &Loop::Flood.workload(FLOOD));
         trial.begin();
         let rate = f64::from(FLOOD) * 1e9 / trial.took().all;
         let (parts, ended) = (parts(lab), Instant::now());

@@ -15,8 +15,8 @@ const GLOO_ALL_REDUCE: &str =
     "_ZN4c10d16ProcessGroupGloo9allreduceERSt6vectorIN2at6TensorESaIS3_EERKNS_16AllreduceOptionsE";
 
 enum Rival<'a> {
-    /// With how many processes it must probe.
-    Ranksnoop(usize),
+    /// `attach` or `watch`, with how many processes it must probe.
+    Ranksnoop(&'a str, usize),
     /// Counts the calls of these functions.
     Bpftrace(PathBuf, &'a [&'a str]),
     /// The same job, started again, since PyTorch reads the setting only once.
@@ -31,7 +31,7 @@ fn stretch(job: &mut Trial) -> f64 {
 impl Rival<'_> {
     fn name(&self) -> &str {
         match self {
-            Self::Ranksnoop(_) => "ranksnoop attach",
+            Self::Ranksnoop(command, _) => command,
             Self::Bpftrace(..) => "bpftrace, counting",
             Self::FlightRecorder(_) => "Flight Recorder",
         }
@@ -39,7 +39,7 @@ impl Rival<'_> {
 
     fn time(&mut self, lab: &Lab, job: &mut Trial) -> f64 {
         let mut tracer = match self {
-            Self::Ranksnoop(processes) => attach(lab, job, *processes),
+            Self::Ranksnoop(command, processes) => record(lab, command, job, *processes),
             Self::Bpftrace(library, functions) => bpftrace(lab, library, functions),
             Self::FlightRecorder(own) => return stretch(own),
         };
@@ -50,11 +50,11 @@ impl Rival<'_> {
     }
 }
 
-fn attach(lab: &Lab, job: &Trial, processes: usize) -> Running {
-    let (pid, dir) = (job.pid().to_string(), lab.path("captures"));
-    let mut tracer =
-        lab.spawn(0, Program::new(&[RANKSNOOP, "-v", "attach", "-p", &pid, "--dir", &dir]));
-    tracer.wait_for("recording until");
+/// Returns once it has settled down as after a start-up.
+fn record(lab: &Lab, command: &str, job: &Trial, processes: usize) -> Running {
+    let (pid, dir) = (job.pid().to_string(), lab.path(command));
+    let tracer = lab.spawn(0, Program::new(&[RANKSNOOP, "-v", command, "-p", &pid, "--dir", &dir]));
+    crate::trial::wait_until_unhooked(&tracer);
     let is_probed = || {
         let is_library = |line: &&str| line.contains("libtorch_cpu") || line.contains("libnccl.so");
         tracer.output().lines().filter(is_library).count() >= processes
@@ -81,7 +81,7 @@ fn compare(lab: &Lab, title: &str, rounds: u32, mut job: Trial, mut rivals: Vec<
     for round in 0..rounds {
         for (rival, pairs) in rivals.iter_mut().zip(&mut pairs) {
             // Only ranksnoop has a target to be told from.
-            if round % 4 == 0 || matches!(rival, Rival::Ranksnoop(_)) {
+            if round % 4 == 0 || matches!(rival, Rival::Ranksnoop(..)) {
                 let (before, traced) = (untraced[untraced.len() - 1], rival.time(lab, &mut job));
                 let after = stretch(&mut job);
                 untraced.push(after);
@@ -111,7 +111,8 @@ pub fn calls(lab: &Lab, rounds: u32) {
     ];
     for (title, functions) in forms {
         let job = Trial::start(lab, Tracer::Untraced, &workloads::nccl_calls(functions));
-        let rivals = vec![Rival::Ranksnoop(1), Rival::Bpftrace(nccl_library("2.21.5"), functions)];
+        let rivals =
+            vec![Rival::Ranksnoop("attach", 1), Rival::Bpftrace(nccl_library("2.21.5"), functions)];
         compare(lab, title, rounds, job, rivals);
     }
 }
@@ -126,7 +127,7 @@ pub fn ddp(lab: &Lab, rounds: u32) {
     };
     let library = provided("RANKSNOOP_TEST_TORCH")[0].join("lib/libtorch_cpu.so");
     let rivals = vec![
-        Rival::Ranksnoop(2),
+        Rival::Ranksnoop("watch", 2),
         Rival::Bpftrace(library, &[GLOO_ALL_REDUCE]),
         Rival::FlightRecorder(job(29501, 2000).into()),
     ];

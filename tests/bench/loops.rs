@@ -42,9 +42,6 @@ impl Loop {
         let mut cores = CpuSet::new();
         cores.set(core()).unwrap();
         sched_setaffinity(Pid::from_raw(0), &cores).unwrap();
-        println!("ready");
-        stdin().read_line(&mut String::new()).unwrap();
-
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let connect = || (TcpStream::connect(address).unwrap(), listener.accept().unwrap().0);
@@ -54,6 +51,9 @@ impl Loop {
         };
         let mut open = connect();
         open.0.set_nodelay(true).unwrap();
+        println!("ready");
+        stdin().read_line(&mut String::new()).unwrap();
+
         let (started, mut batches) = (Instant::now(), Vec::new());
         while batches.len() < BATCHES as usize
             && (self == Self::Flood || started.elapsed() < LONGEST)

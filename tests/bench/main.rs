@@ -8,6 +8,7 @@ mod footprint;
 mod hosts;
 mod ledger;
 mod loops;
+mod node;
 mod reporting;
 mod statistics;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -36,6 +37,7 @@ enum Row {
     Flood,
     Launch,
     Memory,
+    Jobs,
     Report,
     Groups,
     History,
@@ -87,25 +89,30 @@ fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
     let compare = |title, usual, tracers, workload| {
         Comparison { lab, title, rounds: rounds(usual), tracers, workload }.print()
     };
-    let (usual, with_light) = (&Tracer::ALL[1..], &Tracer::ALL[..]);
+    let all = &Tracer::ALL[..];
+    let at_start = &[&[Tracer::Starting], &all[3..]].concat();
     match row {
-        Row::Gloo => compare("One Gloo all-reduce", 12, usual, workloads::gloo(lab, 2)),
-        Row::Nccl => compare("NCCL's start-up", 20, usual, workloads::nccl(lab)),
+        Row::Gloo => compare("One Gloo all-reduce", 12, &all[2..], workloads::gloo(lab, 2)),
+        Row::Nccl => compare("NCCL's start-up", 20, at_start, workloads::nccl(lab)),
         Row::Calls => ledger::calls(lab, rounds(12)),
         Row::Ddp => ledger::ddp(lab, rounds(100)),
         Row::Growth => ledger::growth(lab),
         Row::Messages => {
-            compare("A 64-byte send and receive", 20, with_light, Loop::Messages.workload(100_000))
+            compare("A 64-byte send and receive", 20, all, Loop::Messages.workload(100_000))
         }
         Row::Unrelated => {
-            compare("An unrelated call", 20, with_light, Loop::Unrelated.workload(2_000_000))
+            compare("An unrelated call", 20, all, Loop::Unrelated.workload(2_000_000))
         }
         Row::Connections => {
-            compare("Connect, accept, send, close", 12, usual, Loop::Connections.workload(20_000))
+            compare("Connect, accept, send, close", 12, all, Loop::Connections.workload(20_000))
         }
         Row::Flood => footprint::flood(lab, rounds(3)),
         Row::Launch => footprint::launch(lab, rounds(9)),
         Row::Memory => footprint::memory(lab),
+        Row::Jobs => {
+            node::eight_jobs(lab);
+            node::a_thousand_jobs(lab);
+        }
         Row::Report => reporting::loopback(lab, rounds(7)),
         Row::Groups => reporting::groups(lab, rounds(7)),
         Row::History => reporting::long_history(lab),

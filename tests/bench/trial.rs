@@ -18,7 +18,9 @@ use ranksnoop_recorder::syscalls;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tracer {
     Untraced,
-    Light,
+    Watch,
+    /// With the hook on system calls still on.
+    Starting,
     Ranksnoop,
     Trace,
     Bpftrace,
@@ -27,8 +29,9 @@ pub enum Tracer {
 }
 
 impl Tracer {
-    pub const ALL: [Self; 6] = [
-        Self::Light,
+    pub const ALL: [Self; 7] = [
+        Self::Watch,
+        Self::Starting,
         Self::Ranksnoop,
         Self::Trace,
         Self::Bpftrace,
@@ -39,7 +42,8 @@ impl Tracer {
     pub fn name(self) -> &'static str {
         match self {
             Self::Untraced => "untraced",
-            Self::Light => "ranksnoop attach --light",
+            Self::Watch => "ranksnoop watch",
+            Self::Starting => "ranksnoop run, during start-up",
             Self::Ranksnoop => "ranksnoop run",
             Self::Trace => "ranksnoop trace -f",
             Self::Bpftrace => "bpftrace",
@@ -61,8 +65,8 @@ impl Tracer {
             }
         };
         match self {
-            Self::Untraced | Self::Light => program,
-            Self::Ranksnoop => {
+            Self::Untraced | Self::Watch => program,
+            Self::Starting | Self::Ranksnoop => {
                 program.under(&[RANKSNOOP, "run", "--dir", &lab.path("captures"), "--"])
             }
             Self::Trace => program.under(&[RANKSNOOP, "trace", "-f", "-o", "/dev/null", "--"]),
@@ -71,6 +75,17 @@ impl Tracer {
             Self::StraceSeccomp => strace(&["--seccomp-bpf"]),
         }
     }
+}
+
+/// For one that was started with `-v`.
+pub fn wait_until_unhooked(tracer: &Running) {
+    let is_off = || {
+        let output = tracer.output();
+        output
+            .rsplit_once("system calls are ")
+            .is_some_and(|(_, rest)| rest.starts_with("no longer"))
+    };
+    wait_until("the hook is off", is_off, || tracer.output());
 }
 
 /// For bpftrace, in the first host's own mount namespace.
@@ -110,7 +125,7 @@ pub struct Trial<'a> {
     tracer: Tracer,
     child: Background,
     lines: Lines<BufReader<ChildStdout>>,
-    attachment: Option<Running>,
+    watch: Option<Running>,
     /// Until the workload's first line.
     pub start_up: Duration,
 }
@@ -119,20 +134,19 @@ impl<'a> Trial<'a> {
     /// Returns when the workload is ready and traced.
     pub fn start(lab: &'a Lab, tracer: Tracer, workload: &Workload) -> Self {
         let _ = fs::remove_dir_all(lab.path("captures"));
+        let watch = (tracer == Tracer::Watch).then(|| lab.watch(0, &["-v"]));
         let mut command = lab.command(0, &tracer.around(lab, workload));
         let log = File::create(lab.path("log")).unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log);
         let launched = Instant::now();
         let mut child = Background(command.spawn().unwrap());
         let lines = BufReader::new(child.0.stdout.take().unwrap()).lines();
-        let mut trial =
-            Self { lab, tracer, child, lines, attachment: None, start_up: Duration::ZERO };
+        let mut trial = Self { lab, tracer, child, lines, watch, start_up: Duration::ZERO };
         trial.line_after("ready");
         trial.start_up = launched.elapsed();
-        if tracer == Tracer::Light {
-            let (pid, dir) = (trial.child.0.id().to_string(), lab.path("captures"));
-            let attach = Program::new(&[RANKSNOOP, "attach", "--light", "-p", &pid, "--dir", &dir]);
-            trial.attachment.insert(lab.spawn(0, attach)).wait_for("attached to");
+        trial.watch.iter().for_each(wait_until_unhooked);
+        if tracer == Tracer::Ranksnoop {
+            lab.wait_until_unhooked(0);
         }
         trial
     }
@@ -163,7 +177,9 @@ impl<'a> Trial<'a> {
     /// The process that holds the tracer's BPF programs and maps.
     pub fn holder(&self) -> Option<Pid> {
         match self.tracer {
-            Tracer::Light | Tracer::Ranksnoop | Tracer::Trace => Some(self.lab.helper(RECORDER)),
+            Tracer::Watch | Tracer::Starting | Tracer::Ranksnoop | Tracer::Trace => {
+                Some(self.lab.helper(RECORDER))
+            }
             Tracer::Bpftrace => Some(Pid::from_raw(self.child.0.id() as i32)),
             _ => None,
         }
@@ -180,7 +196,7 @@ impl<'a> Trial<'a> {
         drop(self.child.0.stdin.take());
         let status = self.child.0.wait().unwrap();
         assert!(status.success(), "{status} under {}", self.log());
-        self.attachment.iter_mut().for_each(Running::stop);
+        self.watch.iter_mut().for_each(Running::stop);
         wait_until("the helpers end", || self.lab.named("'ranksnoop.*'").is_empty(), String::new);
     }
 }

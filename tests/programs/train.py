@@ -70,6 +70,11 @@ def gate():
         time.sleep(0.02)
 
 
+def gate_on_rank_1():
+    if dist.get_rank() == 1:
+        gate()
+
+
 def second_gate():
     print("churned", flush=True)
     while not os.path.exists(os.path.dirname(GATE) + "/again"):
@@ -102,6 +107,13 @@ def groups_within_hosts():
     del os.environ["GLOO_SOCKET_IFNAME"]
     group, _ = dist.new_subgroups(int(os.environ["LOCAL_WORLD_SIZE"]))
     reduce(group)
+
+
+def upper_half_without_its_first():
+    upper = range(dist.get_world_size() // 2, dist.get_world_size())
+    if dist.get_rank() != upper[0]:
+        dist.new_group(list(upper), timeout=TIMEOUT)
+    hang()
 
 
 def bind_any_port():

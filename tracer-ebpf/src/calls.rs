@@ -1,7 +1,8 @@
 //! System calls, at `sys_exit`.
 //!
 //! One hook has the arguments, the result and the caller's buffer for every call, on kernels
-//! without fentry or kprobes. It runs for every call on the host, so it leaves early.
+//! without fentry or kprobes. It runs for every call on the host, so it leaves early, and the
+//! recorder takes it off while no job is starting.
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
@@ -108,6 +109,9 @@ fn set_up(returned: &Returned, launch: u32) -> Option<()> {
         _ if returned.result >= 0 => {
             argument = inode_of(sock);
             sock = begun(returned.result as u64)?;
+            if launch != 0 {
+                data::flow_of(sock);
+            }
             Kind::Accept
         }
         _ => Kind::Accept,

@@ -113,6 +113,7 @@ bit_fields! {
     SockReuseAddress = "sock_common"."skc_reuse",
     SockReusePort = "sock_common"."skc_reuseport",
     SockIpv6Only = "sock_common"."skc_ipv6only",
+    SockUserLocks = "sock"."sk_userlocks",
 }
 
 /// Where a [`BitField`] is: in the two bytes at `offset`, moved down by `shift`, under `mask`.
@@ -166,6 +167,13 @@ impl Call {
         self as u8 >= Self::Write as u8
     }
 
+    /// Whether it is exactly one send or receive to the socket layer, from the caller's memory.
+    #[inline(always)]
+    pub fn is_one_transfer(self) -> bool {
+        use Call::*;
+        self.moves_data() && !matches!(self, SendMessages | SendFile | ReceiveMessages | Splice)
+    }
+
     /// Whether it also serves files and pipes.
     #[inline(always)]
     pub fn takes_any_file(self) -> bool {
@@ -176,6 +184,8 @@ impl Call {
 
 /// System-call numbers at or above this are no socket calls on any supported architecture.
 pub const CALL_NUMBERS: usize = 512;
+
+pub const TRAINING_LIBRARIES: usize = 12;
 
 /// What is not in a register is on the stack.
 pub const NO_REGISTER: u32 = u32::MAX;
@@ -195,6 +205,8 @@ pub struct FunctionRegisters {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Config {
+    /// The first bytes of the names of the libraries that train, and then zeroes.
+    pub training_libraries: [[u8; 8]; TRAINING_LIBRARIES],
     /// Byte offset of each [`Field`].
     pub offsets: [u32; FIELDS.len()],
     pub bits: [Bits; BIT_FIELDS.len()],
@@ -215,6 +227,12 @@ pub struct Config {
     pub follow_forks: u32,
     /// Non-zero if the kernel has `bpf_get_current_task_btf`, as it does from 5.11.
     pub has_typed_task: u32,
+    /// Non-zero if it has `bpf_task_pt_regs`, as it does from 5.15.
+    pub has_task_registers: u32,
+    /// Non-zero if sends and receives are hooked at the socket layer.
+    pub hooks_transfers: u32,
+    /// Non-zero if any process may turn out to be a job's.
+    pub finds_jobs: u32,
     /// Non-zero if each probed call of a library is reported, and not just counted.
     pub reports_every_call: u32,
     pub function_registers: FunctionRegisters,

@@ -1,4 +1,4 @@
-//! Sends and receives of the job's processes, reached from `sys_exit`.
+//! Sends and receives of the job's processes, reached from `sys_exit` or from [`crate::transfers`].
 //!
 //! Only a connection's first bytes leave the kernel, so cost does not grow with tensors. Store
 //! connections are followed for life, because a group may be created hours after start-up.
@@ -7,7 +7,7 @@ use ranksnoop_ebpf::{Call, DataRecord, FIRST_BYTES, FOLLOWED_BYTES, Flow, Kind, 
 use zerocopy::FromBytes;
 
 use crate::calls::Returned;
-use crate::kernel::{Object, copy_from_user, user};
+use crate::kernel::{Object, copy_from_user, setting, user};
 use crate::maps::{FLOWS, count, emit};
 use crate::sockets::{behind, file_of, is_tcp, report, socket_of};
 use crate::tasks::introduce;
@@ -59,11 +59,13 @@ pub fn flow_of(sock: Object) -> Option<&'static mut Flow> {
     flow.map(|flow| unsafe { &mut *flow })
 }
 
+/// At `sys_exit`.
 #[inline(always)]
 pub fn moved(returned: &Returned) -> Option<()> {
+    let hooks_transfers = setting(|config| &config.hooks_transfers) != 0;
     let mut sending = returned.call.sends();
     let file = file_of(returned.argument::<0>());
-    if returned.result > 0 && settled::contains(file, sending) {
+    if !hooks_transfers && returned.result > 0 && settled::contains(file, sending) {
         return None;
     }
     let sock = match socket_of(file) {
@@ -74,10 +76,25 @@ pub fn moved(returned: &Returned) -> Option<()> {
         }
         None => return None,
     };
+    if hooks_transfers && returned.call.is_one_transfer() && is_tcp(sock) {
+        return None;
+    }
     let Some(flow) = flow_of(sock) else {
         lookups::moved(returned, sock, sending);
         return None;
     };
+    passed(returned, sock, flow, sending, if hooks_transfers { sock } else { file })
+}
+
+/// `key` is what [`settled`] is to know the socket by.
+#[inline(always)]
+pub fn passed(
+    returned: &Returned,
+    sock: Object,
+    flow: &mut Flow,
+    sending: bool,
+    key: Object,
+) -> Option<()> {
     if returned.result <= 0 {
         match returned.errno() {
             EAGAIN => flow.spins += 1,
@@ -107,7 +124,7 @@ pub fn moved(returned: &Returned) -> Option<()> {
     if offset >= FIRST_BYTES as u64 && flow.followed == 0 {
         // The first descriptor of a `splice` may be a pipe's.
         if returned.call != Call::Splice {
-            settled::insert(file, sending);
+            settled::insert(key, sending);
         }
         return None;
     }

@@ -29,6 +29,15 @@ impl Registers {
         Self(context.arg(0))
     }
 
+    /// Those of the call that the current thread is in.
+    #[inline(always)]
+    pub fn of_current_call() -> Option<Self> {
+        // SAFETY: the verifier checks that the task is a typed one.
+        let of_task =
+            || unsafe { generated::bpf_task_pt_regs(generated::bpf_get_current_task_btf()) };
+        (setting(|config| &config.has_task_registers) != 0).then(|| Self(of_task() as _))
+    }
+
     #[inline(always)]
     fn read<T: FromBytes + Copy>(self, offset: u32) -> T {
         // SAFETY: the verifier refuses the program unless the offset is a member's.
@@ -111,6 +120,13 @@ impl Object {
     pub fn current_task() -> Self {
         // SAFETY: the helper takes no arguments and is valid in every tracing program.
         Self(unsafe { generated::bpf_get_current_task() })
+    }
+
+    /// A hook's first argument as a plain number. The verifier allows little arithmetic on a pointer.
+    #[inline(always)]
+    pub fn first_argument(context: &BtfTracePointContext) -> Self {
+        let pointer: u64 = context.arg(0);
+        Self(Self(&raw const pointer as u64).at(0))
     }
 }
 

@@ -10,6 +10,7 @@ mod communicators;
 mod data;
 mod kernel;
 mod ledgers;
+mod libraries;
 mod limits;
 mod lookups;
 mod mappings;
@@ -19,6 +20,7 @@ mod sockets;
 mod states;
 mod tasks;
 mod trace;
+mod transfers;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

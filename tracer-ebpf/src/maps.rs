@@ -66,8 +66,7 @@ pub fn emit_bytes(record: &[u8]) {
 
 /// Reserves a record, lets `fill` write it in place and submits it if `fill` returns true.
 ///
-/// The recorder polls, so only a [`Kind::Task`] wakes it: /proc must be read before the process
-/// is gone.
+/// The recorder polls, and is woken only for what it must act on before the process goes on.
 #[inline(always)]
 pub fn emit<T: FromBytes + 'static>(kind: Kind, pid: u32, fill: impl FnOnce(&mut T, Head) -> bool) {
     let Some(mut entry) = RECORDS.reserve::<T>(0) else {
@@ -77,8 +76,8 @@ pub fn emit<T: FromBytes + 'static>(kind: Kind, pid: u32, fill: impl FnOnce(&mut
     let head = Head { time: unsafe { bpf_ktime_get_ns() }, kind: kind as u32, pid };
     // SAFETY: ring memory starts zeroed and holds old records later; any bytes are a valid `T`.
     if fill(unsafe { entry.assume_init_mut() }, head) {
-        entry
-            .submit(if kind == Kind::Task { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
+        let wakes = matches!(kind, Kind::Task | Kind::Executed | Kind::Loading | Kind::Listening);
+        entry.submit(if wakes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
     } else {
         entry.discard(BPF_RB_NO_WAKEUP.into());
     }

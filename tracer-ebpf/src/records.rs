@@ -38,11 +38,19 @@ pub enum Kind {
     Call,
     /// [`CollectiveRecord`](crate::CollectiveRecord).
     Collective,
+    /// A [`Head`] alone: a process outside the job ran a new program.
+    Executed,
+    /// A [`Head`] alone: a process is about to map a library that trains.
+    Loading,
     /// This and the rest are [`SocketRecord`]s.
     Bind,
     Listen,
     Connect,
     Accept,
+    /// The first send or receive on a socket that was not seen to be dialled or accepted.
+    FirstUse,
+    /// The change of state within `listen`.
+    Listening,
     SendFailed,
     ReceiveFailed,
     State,
@@ -157,6 +165,8 @@ pub struct SocketRecord {
     pub reuse_address: u8,
     pub reuse_port: u8,
     pub ipv6_only: u8,
+    /// Non-zero if its owner named the port that it is bound to.
+    pub named_port: u8,
 }
 
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]

@@ -9,6 +9,7 @@ use crate::maps::{NAMESPACES, count, emit};
 pub const AF_UNIX: u16 = 1;
 pub const AF_INET: u16 = 2;
 const SOCK_STREAM: u16 = 1;
+const SOCK_BINDPORT_LOCK: u16 = 8;
 pub const IPPROTO_TCP: u16 = 6;
 pub const IPPROTO_UDP: u16 = 17;
 
@@ -114,6 +115,7 @@ fn describe(sock: impl Struct, record: &mut SocketRecord) {
     record.reuse_address = sock.bits(BitField::SockReuseAddress) as u8;
     record.reuse_port = sock.bits(BitField::SockReusePort) as u8;
     record.ipv6_only = sock.bits(BitField::SockIpv6Only) as u8;
+    record.named_port = (sock.bits(BitField::SockUserLocks) & SOCK_BINDPORT_LOCK) as u8;
     sock.copy(Field::SockShutdown, &mut record.shutdown);
     sock.copy(Field::SockError, &mut record.errno);
     sock.copy(Field::TcpSndNxt, &mut record.snd_nxt);

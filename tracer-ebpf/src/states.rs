@@ -11,12 +11,13 @@
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::BtfTracePointContext;
-use ranksnoop_ebpf::{Field, Kind};
+use ranksnoop_ebpf::{Call, Field, Kind};
 
-use crate::kernel::{Object, Struct, Typed};
+use crate::kernel::{Object, Registers, Struct, Typed};
 use crate::maps::{FLOWS, launch_of};
 use crate::sockets::{in_scope, is_tcp, report};
 use crate::tasks::{current_pid, introduce};
+use crate::{data, settled};
 
 const SYN_SENT: u8 = 2;
 const TIME_WAIT: u8 = 6;
@@ -73,31 +74,30 @@ fn state_changes(context: &BtfTracePointContext) {
     if pid != 0 {
         introduce(pid);
     }
-    report(Kind::State, pid, sock, |record| {
-        record.old_state = old;
-        record.state = new;
-        if new == LISTEN {
-            record.argument = sock.get::<u32>(Field::SockBacklog).into();
-        }
-    });
+    if new == LISTEN {
+        return report(Kind::Listening, pid, sock, |record| {
+            (record.old_state, record.state) = (old, new);
+            // The socket has the backlog only as the kernel has capped it.
+            record.argument = match Registers::of_current_call() {
+                Some(registers) if registers.call() == Call::Listen => registers.argument::<1>(),
+                _ => sock.get::<u32>(Field::SockBacklog).into(),
+            };
+        });
+    }
+    if launch != 0 {
+        data::flow_of(Object::first_argument(context));
+    }
+    report(Kind::State, pid, sock, |record| (record.old_state, record.state) = (old, new));
 }
 
 #[inline(always)]
 fn report_reset(kind: Kind, context: &BtfTracePointContext) {
-    let sock = first_argument(context);
+    let sock = Object::first_argument(context);
     // A reset may be sent for no socket, or for one that is only a stub.
     let stub = matches!(sock.get::<u8>(Field::SockState), 0 | TIME_WAIT | LISTEN | NEW_SYN_RECV);
     if !stub && in_scope(sock, 0) {
         report(kind, 0, sock, |_| {});
     }
-}
-
-/// The first argument as a plain number. The verifier allows no arithmetic on a pointer that the
-/// tracepoint marks as possibly null.
-#[inline(always)]
-fn first_argument(context: &BtfTracePointContext) -> Object {
-    let pointer: u64 = context.arg(0);
-    Object(Object(&raw const pointer as u64).at(0))
 }
 
 /// The only sign that a socket which was merely bound has let go of its port.
@@ -111,5 +111,6 @@ fn report_end(context: &BtfTracePointContext) {
     }
     if spins.is_some() {
         let _ = FLOWS.remove(sock.address());
+        settled::remove(Object::first_argument(context));
     }
 }

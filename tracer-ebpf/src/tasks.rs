@@ -13,8 +13,8 @@ use aya_log_ebpf::debug;
 use ranksnoop_ebpf::{Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
 
 use crate::kernel::{Object, Struct, offset, setting};
-use crate::mappings;
 use crate::maps::{INTRODUCED, JOB, count, emit, emit_ending, launch_of};
+use crate::{libraries, mappings};
 
 const SIGHUP: u32 = 1;
 const SIGINT: u32 = 2;
@@ -143,6 +143,8 @@ pub fn sched_process_exec(_: BtfTracePointContext) -> u32 {
         let _ = JOB.insert(pid, launch & !UNTIL_EXEC, 0);
         introduce(pid);
         mappings::executed(pid);
+    } else {
+        libraries::announce(Kind::Executed, pid);
     }
     0
 }

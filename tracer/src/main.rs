@@ -11,6 +11,7 @@ mod team;
 mod terminal;
 mod trace;
 mod units;
+mod watch;
 
 use std::process::ExitCode;
 

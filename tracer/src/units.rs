@@ -20,16 +20,21 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or("give a time above zero, such as 90, 0.5 or 10m".into())
 }
 
+/// A size that fits in memory.
 pub fn bytes(text: &str) -> Result<u64, String> {
+    size(text)
+        .filter(|size| (1..=8 << 30).contains(size))
+        .ok_or("give a whole size from 1 to 8G, such as 512, 64K or 128M".into())
+}
+
+pub fn size(text: &str) -> Option<u64> {
     let text = text.trim().to_ascii_uppercase();
     let text = text.trim_end_matches('B').trim_end_matches('I');
-    let unit = [('K', 10), ('M', 20), ('G', 30)]
+    let unit = [('K', 10), ('M', 20), ('G', 30), ('T', 40)]
         .into_iter()
         .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
     let (number, shift) = unit.unwrap_or((text, 0));
-    let size = number.trim().parse::<u64>().ok().and_then(|number| number.checked_mul(1 << shift));
-    size.filter(|size| (1..=8 << 30).contains(size))
-        .ok_or("give a whole size from 1 to 8G, such as 512, 64K or 128M".into())
+    number.trim().parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
 #[cfg(test)]

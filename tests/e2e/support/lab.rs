@@ -104,12 +104,9 @@ impl Lab {
     }
 
     pub fn captures_of(&self, host: usize) -> Vec<PathBuf> {
-        let files =
-            std::fs::read_dir(self.path("captures")).unwrap().map(|entry| entry.unwrap().path());
-        let prefix = format!("{}-", self[host].name);
-        files
-            .filter(|file| file.file_name().unwrap().to_string_lossy().starts_with(&prefix))
-            .collect()
+        let (folder, name) = (self.path("captures"), format!("{}-*", self[host].name));
+        let found = Command::new("find").args([&folder, "-type", "f", "-name", &name]).output();
+        String::from_utf8(found.unwrap().stdout).unwrap().lines().map(PathBuf::from).collect()
     }
 
     pub fn capture_text(&self, host: usize) -> String {

@@ -65,6 +65,16 @@ impl Lab {
         pids[0]
     }
 
+    /// Waits until the host's capture says that the hook on system calls is off.
+    pub fn wait_until_unhooked(&self, host: usize) {
+        let is_off = || {
+            let text = self.capture_text(host);
+            let latest = text.lines().rfind(|line| line.contains("syscall-hook"));
+            latest.is_some_and(|line| line.contains("false"))
+        };
+        wait_until("the hook is off", is_off, String::new);
+    }
+
     /// The events of the first host's capture that have `value` in `field`.
     pub fn events(&self, field: &str, value: &str) -> Vec<Value> {
         let text = self.capture_text(0);

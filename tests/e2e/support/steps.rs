@@ -32,6 +32,15 @@ impl Lab {
             .args(target)
     }
 
+    /// Starts `ranksnoop watch` on the host and for it alone, and waits until it records.
+    pub fn watch(&self, host: usize, options: &[&str]) -> Running {
+        let watch = Program::new(&[RANKSNOOP, "watch", "--netns", &self[host].netns_path()])
+            .args(&["--dir", &self.path("captures")]);
+        let mut running = self.spawn(host, watch.args(options));
+        running.wait_for("watching");
+        running
+    }
+
     /// The program, held back until [`Self::open_gate`].
     pub fn gated(&self, program: Program) -> Program {
         program.under(&[

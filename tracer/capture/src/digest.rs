@@ -27,6 +27,7 @@ pub struct Retired {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Series {
     Ticks,
+    SyscallHook,
     Host(Netns),
     PortUse(Netns),
     Traffic(Netns, IpAddr, IpAddr),
@@ -67,7 +68,7 @@ impl Series {
     /// How many of its first events stay, and how many of its latest.
     fn ends(self) -> (usize, usize) {
         match self {
-            Self::Ticks | Self::Traffic(..) | Self::Making(_) => (0, 1),
+            Self::Ticks | Self::SyscallHook | Self::Traffic(..) | Self::Making(_) => (0, 1),
             Self::Activity(_) | Self::Communicator(_, Reading::Latest) => (0, 1),
             // Its first one places it among the hosts.
             Self::Host(_) => (1, 1),
@@ -252,6 +253,7 @@ fn is_about_a_group(message: &Message) -> bool {
 fn series_of(body: &Body) -> Option<Series> {
     Some(match body {
         Body::Tick => Series::Ticks,
+        Body::SyscallHook { .. } => Series::SyscallHook,
         Body::Host(facts) => Series::Host(facts.netns),
         Body::PortUse { netns, .. } => Series::PortUse(*netns),
         Body::Traffic(traffic) => Series::Traffic(traffic.netns, traffic.from, traffic.to),

@@ -31,17 +31,20 @@ impl Framework {
         })
     }
 
+    /// How the file names of each one's shared libraries start.
+    pub const LIBRARIES: [(&str, Self); 7] = [
+        ("libjax_common.so", Self::Jax),
+        ("xla_extension.so", Self::Jax),
+        ("libmpi.so.40", Self::OpenMpi),
+        ("libmpi.so.12", Self::Mpich),
+        ("libmpich.so", Self::Mpich),
+        ("libpaddle.so", Self::Paddle),
+        ("_raylet.so", Self::Ray),
+    ];
+
     /// Whose shared library has this file name.
     pub fn of_library(name: &str) -> Option<Self> {
-        const LIBRARIES: [(&str, Framework); 7] = [
-            ("libjax_common.so", Framework::Jax),
-            ("xla_extension.so", Framework::Jax),
-            ("libmpi.so.40", Framework::OpenMpi),
-            ("libmpi.so.12", Framework::Mpich),
-            ("libmpich.so", Framework::Mpich),
-            ("libpaddle.so", Framework::Paddle),
-            ("_raylet.so", Framework::Ray),
-        ];
-        LIBRARIES.iter().find(|(start, _)| name.starts_with(start)).map(|(_, framework)| *framework)
+        let known = Self::LIBRARIES.into_iter().find(|(start, _)| name.starts_with(start));
+        known.map(|(_, framework)| framework)
     }
 }

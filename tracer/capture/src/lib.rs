@@ -89,6 +89,9 @@ pub struct Header {
     pub t: HostTime,
     #[serde(default)]
     pub depth: Depth,
+    /// The Slurm job, pod or cgroup in which `watch` found the job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 /// How much a recorder could see.
@@ -227,6 +230,11 @@ pub enum Body {
         stage: LossStage,
         count: u64,
     },
+    /// The hook on system calls has come off, or is back. Without it, a call that fails and a
+    /// look-up are not seen. A capture begins with it on, unless its depth says otherwise.
+    SyscallHook {
+        on: bool,
+    },
     /// The recorder was still watching at this time.
     Tick,
     End,
@@ -249,4 +257,12 @@ pub enum LossStage {
     SizeLimit,
     #[serde(other)]
     Unknown,
+}
+
+impl std::ops::Add<std::time::Duration> for HostTime {
+    type Output = Self;
+
+    fn add(self, duration: std::time::Duration) -> Self {
+        Self(self.0 + duration.as_nanos() as u64)
+    }
 }

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray, Queue, RingBuf};
+use aya::programs::tp_btf::BtfTracePointLinkId;
 use aya::programs::{BtfTracePoint, ProgramType};
 use aya::sys::{BpfHelper, is_helper_supported};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
@@ -26,6 +27,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../tracer-ebpf/ranksno
 const SPARE: &str = "spare_";
 /// Starts the name of a program that only `trace` uses.
 const TRACE: &str = "trace_";
+const SYSCALL_HOOK: &str = "sys_exit";
 /// Threads inside a call, and spins, that `trace` can keep track of.
 const TRACED_AT_ONCE: u32 = 32_768;
 /// Closed sockets whose second `close` `trace` would show.
@@ -47,6 +49,12 @@ pub struct Kernel {
     spins: HashMap<MapData, [u8; size_of::<SpinKey>()], [u8; size_of::<Spin>()]>,
     /// `None` without the hook on system calls, which tells when a library is loaded.
     pub ledger: Option<ledger::Loaded>,
+    /// `None` while that hook is off.
+    syscall_hook: Option<BtfTracePointLinkId>,
+    /// Sends and receives are seen without it.
+    pub hooks_transfers: bool,
+    /// So is the loading of a library.
+    pub hooks_loading: bool,
     /// The totals that have been reported.
     lost: [u64; 4],
 }
@@ -90,20 +98,30 @@ impl Kernel {
         }
         let mut programs = loader.load(OBJECT)?;
         let btf = Btf::parse(&types, Endianness::default())?;
-        let wanted = |name: &str| match hooks {
-            _ if name == ledger::PROGRAM => false,
-            Hooks::Calls { .. } => name.starts_with(TRACE) || name.starts_with("sched_"),
-            _ => !name.starts_with(TRACE) && (hooks == Hooks::Full || name != "sys_exit"),
+        let hooks_transfers = config.hooks_transfers != 0;
+        let hooks_loading =
+            hooks_transfers || hooks == Hooks::Watch && config.has_task_registers != 0;
+        let wanted = |name: &str| match (name, hooks) {
+            (ledger::PROGRAM, _) => false,
+            (_, Hooks::Calls { .. }) => name.starts_with(TRACE) || name.starts_with("sched_"),
+            (SYSCALL_HOOK, _) => hooks != Hooks::Light,
+            ("sock_send_length" | "sock_recv_length", _) => hooks_transfers,
+            ("vm_unmapped_area", _) => hooks_loading,
+            _ => !name.starts_with(TRACE),
         };
         let mut in_order: Vec<_> =
             programs.programs_mut().filter(|(name, _)| wanted(name)).collect();
         in_order.sort_by_key(|(name, _)| name.starts_with(SPARE));
+        let mut syscall_hook = None;
         for (name, program) in in_order {
             let program: &mut BtfTracePoint = program.try_into()?;
-            program
+            let link = program
                 .load(name.trim_start_matches(SPARE).trim_start_matches(TRACE), &btf)
                 .and_then(|()| program.attach())
                 .context(name.to_owned())?;
+            if name == SYSCALL_HOOK {
+                syscall_hook = Some(link);
+            }
             log::debug!("attached to {name}");
         }
         let ledger = has_ledger.then(|| ledger::take(OBJECT, &mut programs)).transpose()?;
@@ -120,10 +138,27 @@ impl Kernel {
             entered: map("ENTERED")?.try_into()?,
             spins: map("SPINS")?.try_into()?,
             ledger,
+            syscall_hook,
+            hooks_transfers,
+            hooks_loading,
             lost: [0; 4],
             logger,
             programs,
         })
+    }
+
+    /// Puts the hook on system calls back, or takes it off. Returns whether that is a change.
+    pub fn hook_system_calls(&mut self, on: bool) -> Result<bool> {
+        if on == self.syscall_hook.is_some() {
+            return Ok(false);
+        }
+        let program = self.programs.program_mut(SYSCALL_HOOK).context("no such program")?;
+        let program: &mut BtfTracePoint = program.try_into()?;
+        match self.syscall_hook.take() {
+            Some(link) => program.detach(link)?,
+            None => self.syscall_hook = Some(program.attach()?),
+        }
+        Ok(true)
     }
 
     /// Returns when a record asks for attention, or shortly anyway.
@@ -172,6 +207,11 @@ impl Kernel {
         self.job.get(&pid, 0).ok().map(LaunchId)
     }
 
+    /// Those that have a process left, even one that the recorder has not been told of.
+    pub fn launches(&self) -> Vec<LaunchId> {
+        self.job.iter().flatten().map(|(_, launch)| LaunchId(launch)).collect()
+    }
+
     /// The traced calls that have not returned.
     pub fn entered(&self) -> Vec<Entered> {
         self.entered.iter().flatten().map(|(_, value)| transmute!(value)).collect()
@@ -183,6 +223,15 @@ impl Kernel {
 
     pub fn watch(&mut self, netns: Netns) -> Result<()> {
         Ok(self.namespaces.insert(netns.0, 1, 0)?)
+    }
+
+    /// Also those that it has added by itself, as the job used them.
+    pub fn watched(&self) -> Vec<Netns> {
+        self.namespaces.keys().flatten().map(Netns).collect()
+    }
+
+    pub fn unwatch(&mut self, netns: Netns) {
+        let _ = self.namespaces.remove(&netns.0);
     }
 
     /// Stops the reports of a socket that looked like a store connection and is none.

@@ -51,6 +51,10 @@ impl Types {
         Ok(Self { all, structs })
     }
 
+    pub fn has_tracepoint(&self, name: &str) -> bool {
+        self.all.id_of(&format!("btf_trace_{name}")).is_some()
+    }
+
     fn ids(&self, owner: &str) -> impl Iterator<Item = u32> {
         self.structs.get(owner).into_iter().flatten().copied()
     }

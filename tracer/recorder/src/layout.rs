@@ -5,9 +5,11 @@ use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use ranksnoop_ebpf::{
     BIT_FIELDS, Bits, CALL_NUMBERS, Call, Config, FIELDS, FunctionRegisters, NO_REGISTER,
+    TRAINING_LIBRARIES,
 };
 
 use super::kernel_types::{Types, UnknownLayout};
+use super::libraries;
 use super::protocol::Hooks;
 use super::syscalls::SOCKET_CALLS;
 
@@ -59,7 +61,12 @@ pub fn config(
     check_neighbours(&types)?;
     let register = |name| types.offset("pt_regs", &[name], 1);
     let (mode_register, mode_mask, native_mode) = REGISTERS.mode;
+    let has_task_registers = has_helper(BpfHelper::BPF_FUNC_task_pt_regs);
+    let hooks_transfers = has_task_registers
+        && matches!(hooks, Hooks::Full | Hooks::Watch)
+        && types.has_tracepoint("sock_send_length");
     let mut config = Config {
+        training_libraries: [[0; 8]; TRAINING_LIBRARIES],
         offsets: [0; FIELDS.len()],
         bits: [Bits { offset: 0, shift: 0, mask: 0 }; BIT_FIELDS.len()],
         number_register: register(REGISTERS.number)?,
@@ -71,7 +78,10 @@ pub fn config(
         pid_namespace,
         user,
         follow_forks: (!matches!(hooks, Hooks::Calls { follow_forks: false, .. })).into(),
-        has_typed_task: has_typed_task().into(),
+        has_typed_task: has_helper(BpfHelper::BPF_FUNC_get_current_task_btf).into(),
+        has_task_registers: has_task_registers.into(),
+        hooks_transfers: hooks_transfers.into(),
+        finds_jobs: (hooks == Hooks::Watch).into(),
         reports_every_call: matches!(hooks, Hooks::Calls { .. }).into(),
         function_registers: FunctionRegisters {
             code: register(REGISTERS.code)?,
@@ -93,6 +103,9 @@ pub fn config(
     let slots = config.function_registers.arguments.iter_mut();
     for (slot, name) in slots.zip(REGISTERS.function_arguments) {
         *slot = register(name)?;
+    }
+    for (index, name) in libraries::training_names().enumerate() {
+        config.training_libraries[index].copy_from_slice(&name.as_bytes()[..8]);
     }
     config.calls[libc::SYS_mmap as usize] = Call::Map as u8;
     for (number, _, call) in SOCKET_CALLS {
@@ -117,7 +130,6 @@ fn check_neighbours(types: &Types) -> Result<(), UnknownLayout> {
 }
 
 /// Every kind of tracing program has the same helpers, and this kind loads without a target.
-fn has_typed_task() -> bool {
-    is_helper_supported(ProgramType::RawTracePoint, BpfHelper::BPF_FUNC_get_current_task_btf)
-        .unwrap_or(false)
+fn has_helper(helper: BpfHelper) -> bool {
+    is_helper_supported(ProgramType::RawTracePoint, helper).unwrap_or(false)
 }

@@ -22,6 +22,7 @@ const FILES: [(Vendor, &str, &str); 2] = [
     (Vendor::Nvidia, "libnccl.so", "libtorch_cuda.so"),
     (Vendor::Amd, "librccl.so", "libtorch_hip.so"),
 ];
+const TORCH: &str = "libtorch_cpu.so";
 const LONGEST_VERSION: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// Each holds a descriptor, and they pile up while a library's folder hangs.
@@ -97,15 +98,17 @@ fn is_named(path: &str, start: &str) -> bool {
     path.rsplit('/').next().is_some_and(|name| name.starts_with(start))
 }
 
-pub fn is_nccl(path: &str) -> bool {
-    FILES.iter().any(|(_, shared, _)| is_named(path, shared))
+/// How the file names of the libraries that train start.
+pub fn training_names() -> impl Iterator<Item = &'static str> {
+    let of_frameworks = Framework::LIBRARIES.map(|(start, _)| start);
+    FILES.map(|(_, shared, _)| shared).into_iter().chain([TORCH]).chain(of_frameworks)
 }
 
-pub fn is_torch(path: &str) -> bool {
-    is_named(path, "libtorch_cpu.so")
+pub fn trains(path: &str) -> bool {
+    training_names().any(|start| is_named(path, start))
 }
 
-pub fn framework(path: &str) -> Option<Framework> {
+fn framework(path: &str) -> Option<Framework> {
     Framework::of_library(path.rsplit('/').next()?)
 }
 
@@ -151,7 +154,7 @@ fn inspect(
     };
     let libraries = Libraries {
         nccl,
-        torch: paths.iter().any(|path| is_torch(path)),
+        torch: paths.iter().any(|path| is_named(path, TORCH)),
         torch_version: torch_version(&root, &paths),
         frameworks: Vec::from_iter(BTreeSet::from_iter(
             paths.iter().filter_map(|path| framework(path)),

@@ -183,6 +183,10 @@ impl Lookups {
         Some(())
     }
 
+    pub fn awaits_answer(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// A socket that ends with its process is never seen to close.
     pub fn forget(&mut self, process: ProcessId) {
         self.messages.retain(|_, message| message.process != process);

@@ -12,6 +12,8 @@ use ranksnoop_capture::{Direction, Signal, TcpState};
 
 pub enum Record<'a> {
     Task(Box<TaskRecord>),
+    Executed,
+    Loading,
     Exit(i32),
     Signal(Signal),
     NoDescriptor(LimitRecord),
@@ -35,6 +37,8 @@ pub fn record(bytes: &[u8]) -> Option<(Head, Record<'_>)> {
     let head: Head = fixed(bytes)?;
     let record = match zerocopy::try_transmute!(head.kind).ok()? {
         Kind::Task => Record::Task(Box::new(fixed(bytes)?)),
+        Kind::Executed => Record::Executed,
+        Kind::Loading => Record::Loading,
         Kind::Exit => Record::Exit(fixed::<ExitRecord>(bytes)?.status as i32),
         Kind::Signal => Record::Signal(Signal(fixed::<ExitRecord>(bytes)?.status as u8)),
         Kind::NoDescriptor => Record::NoDescriptor(fixed(bytes)?),

@@ -1,6 +1,6 @@
 //! Gives each process a lasting id, and completes the kernel's description from /proc.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use nix::time::ClockId;
 use ranksnoop_ebpf::{HIDDEN_PID, TaskRecord};
@@ -90,6 +90,11 @@ impl Processes {
 
     pub fn forget(&mut self, process: ProcessId) {
         self.of_job.remove(&process);
+    }
+
+    /// Each is described anew if it is met again.
+    pub fn forget_outsiders(&mut self, outsiders: &HashSet<ProcessId>) {
+        self.living.retain(|_, (process, _)| !outsiders.contains(process));
     }
 
     /// The id of a process, which is described from /proc if the kernel has not introduced it.

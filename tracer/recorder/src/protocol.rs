@@ -42,6 +42,8 @@ pub enum Hooks {
     /// No system calls.
     Light,
     Full,
+    /// As `Full`, for a recorder that stays on and tells each job that it finds from the others.
+    Watch,
     /// For `trace`: each call with up to this many of its bytes, and no capture.
     Calls {
         follow_forks: bool,
@@ -78,6 +80,22 @@ pub enum Reply {
     Warning(String),
     Event(#[serde(with = "unflattened")] Event),
     Line(Box<Line>),
+    Job(JobNews),
+}
+
+/// One of the jobs that a recorder has found. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct JobId(pub u64);
+
+/// What is needed to give each job a capture of its own.
+#[derive(Serialize, Deserialize)]
+pub enum JobNews {
+    /// Comes before the launch's events. `label` is fit for a file's name.
+    Launch { launch: LaunchId, job: JobId, uid: u32, label: String },
+    /// Comes after its last event.
+    Over(JobId),
+    /// Nothing more will be heard of the sockets and the outsiders in it.
+    Unwatched(Netns),
 }
 
 impl Reply {

@@ -3,8 +3,9 @@
 //! The job's sockets do at once. Everybody else's wait in a bounded history, and are released
 //! only when they touch the job. A process is released with its first socket.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
+use std::rc::Rc;
 
 use foldhash::HashMap;
 
@@ -40,13 +41,14 @@ enum Interest {
     Caller(ProcessId),
 }
 
+#[derive(Clone)]
 struct Hold {
     sockets: u32,
     since: HostTime,
     last: HostTime,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Trail {
     netns: Option<Netns>,
     owner: Option<ProcessId>,
@@ -64,8 +66,9 @@ struct Trail {
     holds: Vec<Interest>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Member {
+    netns: Option<Netns>,
     in_job: bool,
     parent: Option<ProcessId>,
     exited: Option<HostTime>,
@@ -73,10 +76,13 @@ struct Member {
     held: Vec<Event>,
 }
 
-#[derive(Default)]
+/// A clone shares the history so far.
+#[derive(Clone, Default)]
 pub struct Scope {
-    held: BTreeMap<SocketId, Box<Trail>>,
-    released: HashMap<SocketId, Box<Trail>>,
+    held: BTreeMap<SocketId, Rc<Trail>>,
+    released: HashMap<SocketId, Rc<Trail>>,
+    /// Outsiders' sockets are released only in these, if there are any.
+    pub namespaces: HashSet<Netns>,
     members: HashMap<ProcessId, Member>,
     interests: HashMap<Interest, Hold>,
     changed: bool,
@@ -89,6 +95,7 @@ impl Scope {
                 let (process, at_once) = (facts.process, matters_without_sockets(facts));
                 let member = self.members.entry(process).or_default();
                 (member.in_job, member.parent) = (facts.launch.is_some(), facts.parent);
+                member.netns = Some(facts.netns);
                 member.held = vec![event];
                 self.changed |= member.in_job;
                 if member.released || at_once {
@@ -131,18 +138,40 @@ impl Scope {
         }
         let known = self.released.remove(&socket).or_else(|| self.held.remove(&socket));
         let opens = matches!(change, Change::Open { .. });
-        let Some(mut trail) = known.or_else(|| opens.then(Box::default)) else { return };
+        let Some(mut shared) = known.or_else(|| opens.then(Rc::default)) else { return };
+        let trail = Rc::make_mut(&mut shared);
         trail.note(event.t, change);
-        self.changed |= !matches!(change, Change::Sample { .. } | Change::Queue { .. });
+        if is_reading(&event) {
+            trail.held.retain(|earlier| !is_reading(earlier));
+        } else {
+            self.changed = true;
+        }
         let (t, by_job) = (event.t, self.in_job(change.process()));
         if trail.held.len() < MOST_HELD_EVENTS || trail.gone.is_some() {
             trail.held.push(event);
         }
         if trail.released || by_job {
-            self.release(socket, trail, t, out);
+            self.release(socket, shared, t, out);
         } else {
-            self.held.insert(socket, trail);
+            self.held.insert(socket, shared);
         }
+    }
+
+    /// Where the live sockets in the capture are, and whose.
+    pub fn socket_owners(&self) -> impl Iterator<Item = (Netns, ProcessId)> {
+        self.released.values().filter_map(|trail| trail.netns.zip(trail.owner))
+    }
+
+    /// Forgets its sockets and the outsiders in it, and gives those.
+    pub fn forget_namespace(&mut self, netns: Netns) -> HashSet<ProcessId> {
+        self.held.retain(|_, trail| trail.netns != Some(netns));
+        for (_, trail) in self.released.extract_if(|_, trail| trail.netns == Some(netns)) {
+            for interest in &trail.holds {
+                self.interests.entry(*interest).and_modify(|hold| hold.sockets -= 1);
+            }
+        }
+        let is_inside = |member: &Member| !member.in_job && member.netns == Some(netns);
+        self.members.extract_if(|_, member| is_inside(member)).map(|(id, _)| id).collect()
     }
 
     /// The namespace of a live socket that is in the capture.
@@ -205,6 +234,9 @@ impl Scope {
 
     fn touches(&self, trail: &Trail) -> bool {
         let Some(netns) = trail.netns else { return false };
+        if !self.namespaces.is_empty() && !self.namespaces.contains(&netns) {
+            return self.in_job(trail.owner);
+        }
         let wanted = |interest| self.interests.contains_key(&interest);
         let accepted_before_calling = |process| {
             let (hold, at) = (self.interests.get(&Interest::Caller(process))?, trail.established?);
@@ -268,15 +300,16 @@ impl Scope {
     fn release(
         &mut self,
         socket: SocketId,
-        mut trail: Box<Trail>,
+        mut shared: Rc<Trail>,
         t: HostTime,
         out: &mut Vec<Event>,
     ) {
+        let trail = Rc::make_mut(&mut shared);
         trail.released = true;
         if let Some((listener, held)) = trail.listener.and_then(|id| self.held.remove_entry(&id)) {
             self.release(listener, held, t, out);
         }
-        let mut interests = self.interests_of(&trail);
+        let mut interests = self.interests_of(trail);
         let netns = trail.netns;
         for event in trail.held.drain(..) {
             if let Body::Socket { change, .. } = &event.body {
@@ -301,7 +334,7 @@ impl Scope {
             }
         }
         if trail.gone.is_none() {
-            self.released.insert(socket, trail);
+            self.released.insert(socket, shared);
             return;
         }
         for interest in &trail.holds {
@@ -328,6 +361,10 @@ impl Scope {
             parent.into_iter().for_each(|parent| self.release_process(parent, out));
         }
     }
+}
+
+fn is_reading(event: &Event) -> bool {
+    matches!(event.body, Body::Socket { change: Change::Sample { .. } | Change::Queue { .. }, .. })
 }
 
 /// A rank that never opens a socket, or a program that takes the job out of sight.

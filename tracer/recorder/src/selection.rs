@@ -1,4 +1,4 @@
-//! Finds the running processes that `attach` is about, now and as they appear.
+//! Finds the running processes that `attach` and `watch` are about, now and as they appear.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -20,8 +20,21 @@ const YOUNG: Duration = Duration::from_secs(30);
 /// And then this often, since a notebook or a Ray worker may begin to train at any time.
 const SECOND_LOOK: Duration = Duration::from_secs(15);
 
+/// How many ancestors may stand between a process and the one that is named.
+const GENERATIONS: usize = 64;
+
+/// Why the kernel points a process out, weakest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hint {
+    NewProgram,
+    /// Its mappings may not show that yet.
+    TrainingLibrary,
+}
+
 pub struct Selector {
     selection: Selection,
+    /// Even of a process's descendants and of a cgroup.
+    pub only_training: bool,
     client: Client,
     /// What the selection names, held open so that it cannot come to mean something else.
     process: Option<Handle>,
@@ -42,7 +55,8 @@ impl Selector {
             }
             _ => (None, None),
         };
-        Ok(Self { selection, client, process, cgroup, seen: HashMap::new(), first_round: true })
+        let (only_training, seen) = (false, HashMap::new());
+        Ok(Self { selection, only_training, client, process, cgroup, seen, first_round: true })
     }
 
     /// The selected processes that are not `followed` yet, parents first.
@@ -60,9 +74,15 @@ impl Selector {
             *last = if due { now } else { *last };
             due
         };
+        let due =
+            pids.into_iter().filter(|pid| due(*pid)).map(|pid| (pid, Hint::NewProgram)).collect();
+        self.among(&due, followed)
+    }
+
+    /// As [`Self::newcomers`], of these alone.
+    pub fn among(&self, hints: &HashMap<u32, Hint>, followed: impl Fn(u32) -> bool) -> Vec<Stat> {
         let own = [std::process::id(), self.client.pid];
-        let unknown =
-            pids.into_iter().filter(|pid| !own.contains(pid) && due(*pid) && !followed(*pid));
+        let unknown = hints.keys().copied().filter(|pid| !own.contains(pid) && !followed(*pid));
         let mut stats: Vec<_> = unknown.filter_map(|pid| proc::stat(Pid(pid))).collect();
         // Nor what the recorder itself runs, which a cgroup may hold too.
         stats.retain(|stat| stat.ppid as u32 != std::process::id());
@@ -76,21 +96,33 @@ impl Selector {
         stats.retain(|stat| {
             let (pid, parent) = (Pid(stat.pid as u32), stat.ppid as u32);
             let Some(process) = Handle::started_at(pid, stat.starttime) else { return false };
-            let is_named = |root: &Handle| root.pid == pid && root.stat().is_some();
+            let trains = |slurm_job| trains(&process, slurm_job, hints[&pid.0]);
             let selected = || match &self.selection {
-                Selection::Pid(_) => first_round && self.process.as_ref().is_some_and(is_named),
-                Selection::Cgroup(_) => in_cgroup.contains(&pid.0),
-                Selection::Netns(netns) => {
-                    process.netns().ok() == Some(*netns) && trains(&process, None)
+                Selection::Pid(_) if self.only_training => self.descends(stat) && trains(None),
+                Selection::Pid(_) => self.is_named(pid),
+                Selection::Cgroup(_) => {
+                    in_cgroup.contains(&pid.0) && (!self.only_training || trains(None))
                 }
-                Selection::SlurmJob(id) => trains(&process, Some(id)),
-                Selection::All => trains(&process, None),
+                Selection::Netns(netns) => process.netns().ok() == Some(*netns) && trains(None),
+                Selection::SlurmJob(id) => trains(Some(id)),
+                Selection::All => trains(None),
             };
             let wanted = (taken.contains(&parent) || followed(parent) || selected())
                 && self.client.check(&process).is_ok();
             wanted && taken.insert(pid.0)
         });
         stats
+    }
+
+    fn is_named(&self, pid: Pid) -> bool {
+        self.process.as_ref().is_some_and(|root| root.pid == pid && root.stat().is_some())
+    }
+
+    /// Whether it is the named process or one of its descendants.
+    fn descends(&self, stat: &Stat) -> bool {
+        let parent = |pid: &Pid| Some(Pid(proc::stat(*pid)?.ppid as u32));
+        let lineage = std::iter::successors(Some(Pid(stat.pid as u32)), parent);
+        lineage.take(GENERATIONS).any(|pid| self.is_named(pid))
     }
 }
 
@@ -111,7 +143,7 @@ pub fn is_cgroup(path: &Path) -> bool {
 }
 
 /// Whether a launcher gave it a rank, it is one, or it has loaded a library that trains.
-fn trains(process: &Handle, slurm_job: Option<&str>) -> bool {
+fn trains(process: &Handle, slurm_job: Option<&str>, hint: Hint) -> bool {
     let read = |file| process.text(file).unwrap_or_default();
     let environ = read("environ");
     let variable = |name| proc::variable(&environ, name);
@@ -121,12 +153,9 @@ fn trains(process: &Handle, slurm_job: Option<&str>) -> bool {
     let ranked =
         RANK_LAUNCHERS.iter().any(|[rank, size, _]| variable(rank).and(variable(size)).is_some());
     ranked
+        || hint == Hint::TrainingLibrary
         || slurm_job.and(variable("SLURM_STEP_ID")).is_some()
         || command_line::script(&read("cmdline"))
             .is_some_and(|script| Framework::of_script(&script).is_some())
-        || libraries::mapped(process).iter().any(|path| {
-            libraries::is_nccl(path)
-                || libraries::is_torch(path)
-                || libraries::framework(path).is_some()
-        })
+        || libraries::mapped(process).iter().any(|path| libraries::trains(path))
 }

@@ -35,7 +35,7 @@ pub fn serve(stream: UnixStream, user: Option<u32>) -> Result<()> {
     let depth = match hooks {
         Hooks::None => Depth::Snapshots,
         Hooks::Light => Depth::Light,
-        Hooks::Full | Hooks::Calls { .. } => Depth::Full,
+        Hooks::Full | Hooks::Watch | Hooks::Calls { .. } => Depth::Full,
     };
     send(&stream, vec![Reply::Ready { header: header(depth), host: host::name() }])?;
     match (hooks, kernel) {
@@ -44,7 +44,7 @@ pub fn serve(stream: UnixStream, user: Option<u32>) -> Result<()> {
             run(&stream, &requests, |request| tracer.step(request))
         }
         (_, kernel) => {
-            let mut recorder = Recorder::new(kernel, client, depth);
+            let mut recorder = Recorder::new(kernel, client, hooks);
             run(&stream, &requests, |request| recorder.step(request))
         }
     }
@@ -69,7 +69,8 @@ fn send(stream: &UnixStream, mut replies: Vec<Reply>) -> Result<()> {
     Ok(link::send(stream, &replies)?)
 }
 
-fn header(depth: Depth) -> Header {
+/// For a capture that begins now.
+pub fn header(depth: Depth) -> Header {
     let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     Header {
         ranksnoop_capture: FORMAT,
@@ -80,5 +81,6 @@ fn header(depth: Depth) -> Header {
         wall_clock: jiff::Timestamp::now(),
         t: now(),
         depth,
+        label: None,
     }
 }

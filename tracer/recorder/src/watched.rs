@@ -1,11 +1,13 @@
 //! One watched network namespace: its facts, its socket table and its traffic.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use super::links::Links;
 use super::namespaces::View;
+use super::protocol::JobId;
 use super::snapshot::{Diag, Entry};
 use super::traffic::{Meter, Progress};
 use super::{host, now, rdma};
@@ -15,11 +17,14 @@ pub struct Watched {
     view: Arc<View>,
     diag: Diag,
     links: Option<Links>,
-    meter: Meter,
+    /// Only `watch` tells jobs apart.
+    meters: BTreeMap<Option<JobId>, Meter>,
     rdma: rdma::Counters,
     facts: Option<HostFacts>,
     /// Listing firewall rules can take seconds, so it has a thread.
     reading: Option<JoinHandle<std::io::Result<HostFacts>>>,
+    /// When a job was last known to be in it.
+    pub used: Instant,
     /// Its facts should be read again.
     pub stale: bool,
     /// Ports whose holders were looked up during this tick. 0 stands for the ephemeral range.
@@ -32,7 +37,8 @@ impl Watched {
             diag: Diag::open(&view),
             links: view.inside(Links::open).flatten().ok(),
             view: view.into(),
-            meter: Meter::default(),
+            meters: BTreeMap::new(),
+            used: Instant::now(),
             rdma: rdma::Counters::default(),
             facts: None,
             reading: None,
@@ -43,7 +49,19 @@ impl Watched {
 
     /// Sees it as another of its processes does from now on.
     pub fn look_through(&mut self, view: View) {
-        (self.view, self.stale) = (view.into(), true);
+        (self.view, self.stale, self.used) = (view.into(), true, Instant::now());
+    }
+
+    pub fn is_seen_through_the_dead(&self) -> bool {
+        self.view.process.stat().is_none()
+    }
+
+    pub fn host_name(&self) -> String {
+        self.view.inside(host::name).unwrap_or_default()
+    }
+
+    pub fn forget_jobs(&mut self, over: &[JobId]) {
+        over.iter().for_each(|job| drop(self.meters.remove(&Some(*job))));
     }
 
     pub fn sockets(&self, live_only: bool) -> Option<Vec<Entry>> {
@@ -69,13 +87,18 @@ impl Watched {
         }
     }
 
-    pub fn traffic(&mut self, progress: Vec<Progress>) -> Vec<Traffic> {
+    pub fn traffic(&mut self, job: Option<JobId>, progress: Vec<Progress>) -> Vec<Traffic> {
         let has_bond = self
             .facts
             .iter()
             .flat_map(|facts| &facts.interfaces)
             .any(|interface| interface.link.bond.is_some());
-        self.meter.add(self.view.netns, progress, self.links.as_ref(), has_bond)
+        self.meters.entry(job).or_default().add(
+            self.view.netns,
+            progress,
+            self.links.as_ref(),
+            has_bond,
+        )
     }
 
     pub fn rdma(&mut self) -> Option<Body> {

@@ -77,7 +77,7 @@ struct Hosts {
 
 #[derive(Args)]
 #[group(multiple = false)]
-struct Target {
+pub struct Target {
     /// This process and its descendants
     #[arg(short, long, value_parser = super::pid)]
     pid: Option<Pid>,
@@ -133,7 +133,7 @@ impl Attach {
 }
 
 impl Target {
-    fn scope(self) -> Scope {
+    pub fn scope(self) -> Scope {
         match self {
             Self { pid: Some(pid), .. } => Scope::Pid(pid),
             Self { cgroup: Some(path), .. } => Scope::Cgroup(path),

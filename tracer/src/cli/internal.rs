@@ -9,6 +9,7 @@ use crate::cluster::{agent, protocol, route};
 use crate::lab::actors::Actor;
 use crate::probe::{nccl, worker};
 use crate::session::{collector, privilege, signals};
+use crate::watch::publisher;
 use ranksnoop_recorder::{capabilities, server, stacks};
 
 /// The processes that ranksnoop starts for itself. These are no interface, and may change.
@@ -26,6 +27,11 @@ pub enum Internal {
         max_bytes: u64,
     },
     Witness,
+    /// Standard input is each version of the file
+    Publish {
+        afterwards: publisher::Afterwards,
+        file: PathBuf,
+    },
     /// Standard input and output are a controller on another host
     Agent,
     /// Print the number that an agent must share with its controller
@@ -96,6 +102,10 @@ impl Internal {
                 match route::become_apart(&program, &arguments)? {}
             }
             Self::Witness => signals::witness()?,
+            Self::Publish { afterwards, file } => {
+                signals::withstand()?;
+                publisher::serve(&file, afterwards)?;
+            }
             Self::ReadStacks => stacks::reader::serve()?,
             Self::Manuals { share } => super::manuals::write(&share)?,
             Self::ProbeRank { task } => {

@@ -13,6 +13,7 @@ mod report;
 mod run;
 mod schema;
 mod trace;
+mod watch;
 
 use std::path::PathBuf;
 
@@ -37,6 +38,7 @@ pub struct Cli {
 enum Command {
     Run(run::Run),
     Attach(attach::Attach),
+    Watch(watch::Watch),
     Trace(trace::Trace),
     Report(report::Report),
     Probe(probe::Probe),
@@ -55,6 +57,7 @@ impl Cli {
         match self.command {
             Command::Run(command) => command.run(self.verbose),
             Command::Attach(command) => command.run(self.verbose),
+            Command::Watch(command) => command.run(self.verbose),
             Command::Trace(command) => command.run(self.verbose),
             Command::Report(command) => command.run(),
             Command::Probe(command) => command.run(self.verbose),

@@ -118,14 +118,17 @@ impl Journal {
         }
     }
 
-    /// As [`Self::news`], but only when it is up to date and may find something.
+    pub fn is_up_to_date(&self) -> bool {
+        self.last_tick + STALE_TICK >= ranksnoop_recorder::now()
+    }
+
+    /// Whether a diagnosis may find something that the one before did not.
+    pub fn may_have_news(&self) -> bool {
+        self.last_change.elapsed() < QUIET
+    }
+
     pub fn news_if_due(&mut self) -> Vec<News> {
-        let behind =
-            Duration::from_nanos(ranksnoop_recorder::now().0.saturating_sub(self.last_tick.0));
-        if behind > STALE_TICK || self.last_change.elapsed() >= QUIET {
-            return Vec::new();
-        }
-        self.news()
+        if self.is_up_to_date() && self.may_have_news() { self.news() } else { Vec::new() }
     }
 
     /// The faults that have become known since last time, and how far the ranks have come.

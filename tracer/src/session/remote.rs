@@ -41,7 +41,9 @@ impl Remote {
         let _ = link::send(&self.stream, &[request]);
         loop {
             match self.next()? {
-                Some(reply @ (Reply::Event(_) | Reply::Line(_))) => meanwhile(reply),
+                Some(reply @ (Reply::Event(_) | Reply::Line(_) | Reply::Job(_))) => {
+                    meanwhile(reply)
+                }
                 Some(Reply::Refused(reason) | Reply::Launched(Err(reason))) => bail!(reason),
                 Some(Reply::Attached(Err(reason))) => {
                     bail!(crate::failure::Usage(anyhow::anyhow!(reason)))

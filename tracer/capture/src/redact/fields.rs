@@ -107,7 +107,7 @@ structs! {
     Capture { header, events, cut_off, damaged, retired }
     Header {
         ranksnoop_capture, id: Id, recorder: Vocabulary, kernel: Release, boot_id: Id, wall_clock, t,
-        depth
+        depth, label: JobId
     }
     Event { t, body }
 
@@ -182,6 +182,7 @@ enums! {
         Rdma { netns, bytes }
         Xid { device: Vocabulary, code, process }
         Lost { stage, count }
+        SyscallHook { on }
         Tick
         End
         Unknown

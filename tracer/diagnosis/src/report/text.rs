@@ -38,11 +38,12 @@ pub fn with_sections(report: &Report, sections: &[Section], columns: Option<usiz
 }
 
 pub fn finding(finding: &Finding, several_hosts: bool) -> String {
-    let (style, severity) = match finding.severity {
-        Severity::Error => (RED, "error"),
-        Severity::Warning => (YELLOW, "warning"),
-        Severity::Note => (CYAN, "note"),
+    let style = match finding.severity {
+        Severity::Error => RED,
+        Severity::Warning => YELLOW,
+        Severity::Note => CYAN,
     };
+    let severity = finding.severity.name();
     let likely = if finding.confidence == Confidence::Likely { " (likely)" } else { "" };
     let mut text = format!(
         "{style}{severity}[{}]{likely}:{style:#} {BOLD}{}{BOLD:#}\n",

@@ -1,19 +1,23 @@
 //! Takes processes that are already running into the job.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use procfs::process::Stat;
 
 use super::Recorder;
+use crate::jobs::Origin;
 use crate::libraries::Occasion;
 use crate::proc::Handle;
-use crate::protocol::Selection;
-use crate::selection::Selector;
-use crate::{now, proc, threads};
-use ranksnoop_capture::{Body, Event, LaunchId, Pid, ProcessId};
+use crate::protocol::{Hooks, Selection};
+use crate::selection::{Hint, Selector};
+use crate::{namespaces, now, proc, threads};
+use ranksnoop_capture::{Body, Event, LaunchId, Netns, Pid, ProcessId};
 
 const ENDED: &str = "it ended during the snapshot";
+/// Between looks at every process, where the kernel says which to look at.
+const BETWEEN_SEARCHES: Duration = Duration::from_secs(5);
 
 struct Adopted {
     launch: LaunchId,
@@ -26,9 +30,17 @@ struct Adopted {
 pub struct Adoption {
     selector: Option<Selector>,
     by_pid: HashMap<u32, Adopted>,
+    /// The processes to look at next.
+    hints: HashMap<u32, Hint>,
+    next_search: Option<Instant>,
 }
 
 impl Adoption {
+    pub fn hint(&mut self, pid: u32, hint: Hint) {
+        let known = self.hints.entry(pid).or_insert(hint);
+        *known = hint.max(*known);
+    }
+
     /// The end of a launch, if this exit is that.
     pub fn exit(&mut self, pid: u32, exit: &Body) -> Option<Body> {
         let (Adopted { launch, .. }, Body::Exit { status, .. }) =
@@ -55,8 +67,17 @@ impl Adoption {
 impl Recorder {
     /// Returns how many processes there are to begin with.
     pub(super) fn attach(&mut self, selection: Selection) -> Result<usize> {
-        self.adoption.selector = Some(Selector::new(selection, self.client)?);
-        let count = self.adopt();
+        let only_training = self.hooks == Hooks::Watch;
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| only_training) {
+            let home = match selection {
+                Selection::Netns(netns) if self.client.uid == 0 => netns,
+                _ => Netns(namespaces::inode("self", "net")?),
+            };
+            kernel.watch(*self.home.insert(home))?;
+        }
+        let selector = self.adoption.selector.insert(Selector::new(selection, self.client)?);
+        selector.only_training = only_training;
+        let count = self.search();
         self.tick(true, true);
         Ok(count)
     }
@@ -66,16 +87,45 @@ impl Recorder {
         adopted.or_else(|| self.kernel.as_ref()?.launch_of(pid))
     }
 
-    pub(super) fn adopt(&mut self) -> usize {
+    /// Looks at every process, if that is due. Returns how many it has adopted.
+    pub(super) fn search(&mut self) -> usize {
+        if self.adoption.next_search > Some(Instant::now()) {
+            return 0;
+        }
         let Some(mut selector) = self.adoption.selector.take() else { return 0 };
-        if self.kernel.is_none() {
-            self.out
-                .extend(self.adoption.vanished().into_iter().map(|body| Event { t: now(), body }));
+        match &self.kernel {
+            None => self
+                .out
+                .extend(self.adoption.vanished().into_iter().map(|body| Event { t: now(), body })),
+            Some(kernel) if kernel.hooks_loading && self.hooks == Hooks::Watch => {
+                self.adoption.next_search = Some(Instant::now() + BETWEEN_SEARCHES);
+            }
+            Some(_) => {}
         }
         let newcomers = selector.newcomers(|pid| self.launch_of(pid).is_some());
         self.adoption.selector = Some(selector);
+        self.adopt(&newcomers)
+    }
+
+    pub(super) fn follow_hints(&mut self) {
+        let hints = std::mem::take(&mut self.adoption.hints);
+        let Some(selector) = self.adoption.selector.as_ref().filter(|_| !hints.is_empty()) else {
+            return;
+        };
+        let newcomers = selector.among(&hints, |pid| self.launch_of(pid).is_some());
+        if self.adopt(&newcomers) > 0 {
+            // They may have children already.
+            self.adoption.next_search = None;
+        }
+    }
+
+    fn adopt(&mut self, newcomers: &[Stat]) -> usize {
+        if !newcomers.is_empty() {
+            self.demand.linger(now());
+            self.hook(true);
+        }
         let mut adopted = Vec::new();
-        for stat in &newcomers {
+        for stat in newcomers {
             match self.adopt_one(stat) {
                 Ok(process) => adopted.push(process),
                 // One that comes and goes later on was never part of what the user asked about.
@@ -88,7 +138,7 @@ impl Recorder {
         if !adopted.is_empty() {
             self.survey();
             self.scope.review(now(), &mut self.out);
-            self.last_activity = std::time::Instant::now();
+            self.last_activity = Instant::now();
         }
         for process in &adopted {
             let Some(handle) = self.processes.open(*process) else { continue };
@@ -113,7 +163,7 @@ impl Recorder {
         let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
         self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
         self.ledgers.iter().for_each(|ledgers| ledgers.adopt(handle.clone()));
-        let mut events = Vec::new();
+        let (mut events, living) = (Vec::new(), self.living_launches());
         let process = self.processes.adopt(&handle, launch, &mut events);
         if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
             let file = facts.executable.as_deref().and_then(|path| path.rsplit('/').next());
@@ -122,11 +172,18 @@ impl Recorder {
                 netns,
                 true,
             );
+            if let (Hooks::Watch, Some(watched)) = (self.hooks, self.watched.get(&netns)) {
+                let origin = Origin::of(&handle, facts, watched.host_name());
+                self.found.push(self.jobs.add(launch, origin, &living));
+            }
         }
         self.adoption
             .by_pid
             .insert(pid.0, Adopted { launch, leads: inherited.is_none(), started: stat.starttime });
         events.into_iter().for_each(|event| self.admit(event));
+        if inherited.is_none() {
+            self.demand.note_library(process, now(), false);
+        }
         self.scope.release_process(process, &mut self.out);
         Ok(process)
     }

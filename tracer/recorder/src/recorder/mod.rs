@@ -3,8 +3,10 @@
 mod adoption;
 mod hardware;
 mod records;
+mod retirement;
 mod stacks;
 mod surveys;
+mod syscall_hook;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -14,6 +16,8 @@ use anyhow::{Context, Result};
 use self::adoption::Adoption;
 use self::surveys::Survey;
 use super::client::Client;
+use super::demand::Demand;
+use super::jobs::Jobs;
 use super::kernel::Kernel;
 use super::ledger::{Ledgers, Moment};
 use super::libraries::Inspector;
@@ -21,13 +25,13 @@ use super::lookups::{Lookups, Names};
 use super::namespaces::View;
 use super::proc::Handle;
 use super::processes::Processes;
-use super::protocol::{Reply, Request};
+use super::protocol::{Hooks, JobNews, Reply, Request};
 use super::scope::Scope;
 use super::sockets::Sockets;
 use super::stacks::Stacks;
 use super::watched::Watched;
 use super::{host, now, xid};
-use ranksnoop_capture::{Body, Depth, Event, HostTime, LaunchId, Netns, Pid};
+use ranksnoop_capture::{Body, Event, HostTime, LaunchId, Netns, Pid};
 
 const REVIEW: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_secs(1);
@@ -37,7 +41,16 @@ const BUSY: Duration = Duration::from_secs(30);
 pub struct Recorder {
     /// `None` where eBPF is denied.
     kernel: Option<Kernel>,
+    hooks: Hooks,
     client: Client,
+    demand: Demand,
+    /// How many of `out` it has been told of.
+    noticed: usize,
+    /// Empty except for `watch`.
+    jobs: Jobs,
+    found: Vec<JobNews>,
+    /// `watch` keeps its sockets' history between jobs, since a port may be taken before one starts.
+    home: Option<Netns>,
     processes: Processes,
     sockets: Sockets,
     scope: Scope,
@@ -65,21 +78,29 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(mut kernel: Option<Kernel>, client: Client, depth: Depth) -> Self {
+    pub fn new(mut kernel: Option<Kernel>, client: Client, hooks: Hooks) -> Self {
+        let mut sockets = Sockets::default();
+        sockets.hooked_since = (hooks != Hooks::Light).then_some(HostTime(0));
         let ledger = kernel.as_mut().and_then(|kernel| kernel.ledger.take());
         Self {
             ledgers: ledger.map(|loaded| Ledgers::start(loaded, client)),
             kernel,
+            hooks,
             client,
+            demand: Demand::default(),
+            noticed: 0,
+            jobs: Jobs::default(),
+            found: Vec::new(),
+            home: None,
             processes: Processes::default(),
-            sockets: Sockets::new(depth == Depth::Light),
+            sockets,
             scope: Scope::default(),
             lookups: Lookups::default(),
             inspector: Inspector::start(),
             adoption: Adoption::default(),
             watched: HashMap::new(),
             names: Names::default(),
-            stacks: (depth != Depth::Light).then(|| (Stacks::new(client), Instant::now())),
+            stacks: (hooks != Hooks::Light).then(|| (Stacks::new(client), Instant::now())),
             kernel_log: xid::Log::open(),
             surveys: Vec::new(),
             launches: 0,
@@ -96,6 +117,7 @@ impl Recorder {
 
     /// Does what is asked, or else a moment's recording.
     pub fn step(&mut self, request: Option<Request>) -> Vec<Reply> {
+        let ticks = self.ticks;
         let answer = match request {
             Some(Request::Launch { pid, program }) => {
                 Some(Reply::launched(self.launch(pid, program)))
@@ -110,17 +132,25 @@ impl Recorder {
                 None
             }
         };
+        let retires = self.hooks == Hooks::Watch && self.ticks > ticks;
+        let retired = if retires { self.retire() } else { Vec::new() };
         self.read_stacks(answer.as_ref());
+        self.notice_set_ups();
+        self.noticed = 0;
         // Ahead of the events, so that no capture, however it is cut, has a gap without its count.
         let kernel = self.kernel.iter_mut().filter(|_| !self.out.is_empty());
         let losses: Vec<_> = kernel.flat_map(Kernel::new_losses).collect();
         let losses = losses.into_iter().map(|body| Event { t: now(), body });
         let warnings = self.warnings.drain(..).map(Reply::Warning);
-        losses.chain(self.out.drain(..)).map(Reply::Event).chain(warnings).chain(answer).collect()
+        let events = losses.chain(self.out.drain(..)).map(Reply::Event);
+        let (found, retired) = (self.found.drain(..), retired.into_iter().map(Reply::Job));
+        found.map(Reply::Job).chain(events).chain(retired).chain(warnings).chain(answer).collect()
     }
 
     fn launch(&mut self, pid: Pid, program: String) -> Result<LaunchId> {
         let wrapper = self.client.open(pid)?;
+        self.demand.linger(now());
+        self.hook(true);
         let netns = self.watch(&wrapper).context("cannot list the existing sockets")?;
         self.survey();
         let launch = self.new_launch(program, netns, false);
@@ -158,7 +188,10 @@ impl Recorder {
     }
 
     fn record(&mut self) {
-        if !self.drain() {
+        let is_behind = self.drain();
+        self.follow_hints();
+        self.notice_set_ups();
+        if !is_behind {
             match &mut self.kernel {
                 Some(kernel) => kernel.wait(),
                 None => std::thread::sleep(REVIEW / 4),
@@ -192,7 +225,8 @@ impl Recorder {
 
     fn review(&mut self) {
         self.last_review = Instant::now();
-        self.adopt();
+        self.search();
+        self.review_hook();
         self.note_hardware();
         if self.scope.review(now(), &mut self.out) {
             self.watched.values_mut().for_each(|watched| watched.stale = true);

@@ -10,6 +10,7 @@ use crate::libraries::Occasion;
 use crate::lookups;
 use crate::parse::{self, Record};
 use crate::proc::Handle;
+use crate::selection::Hint;
 use ranksnoop_capture::wire::nccl;
 use ranksnoop_capture::{
     Body, Change, Errno, Event, HostTime, Message, Pid, ProcessId, Rendezvous, SocketId,
@@ -37,6 +38,8 @@ impl Recorder {
         let t = HostTime(head.time);
         match record {
             Record::Task(task) => self.processes.introduce(&task, events),
+            Record::Executed => self.adoption.hint(head.pid, Hint::NewProgram),
+            Record::Loading => self.note_loading(head.pid, t),
             Record::Signal(signal) => {
                 let is_target =
                     |wrapper: &Handle| wrapper.pid.0 == head.pid && wrapper.stat().is_some();
@@ -82,11 +85,31 @@ impl Recorder {
         Some(())
     }
 
+    fn note_loading(&mut self, pid: u32, t: HostTime) {
+        let known = self.processes.known(pid);
+        let Some(process) = known.filter(|known| self.scope.in_job(Some(*known))) else {
+            // A child that has run no program of its own is yet to be introduced.
+            if self.kernel.as_ref().is_some_and(|kernel| kernel.launch_of(pid).is_some()) {
+                self.demand.linger(t);
+            }
+            return self.adoption.hint(pid, Hint::TrainingLibrary);
+        };
+        self.demand.note_library(process, t, !self.wrappers.is_empty());
+        // Only that hook tells of the library's code.
+        if self.hook(true)
+            && let Some((ledgers, process)) =
+                self.ledgers.as_ref().zip(self.processes.open(process))
+        {
+            ledgers.adopt(process);
+        }
+    }
+
     /// Passes an event on, and looks up what it raises a question about.
     pub(super) fn admit(&mut self, event: Event) {
         let (mut view_of, mut refused) = (None, None);
         match &event.body {
             Body::Process(facts) if facts.launch.is_some() => {
+                self.demand.note_process(facts, event.t);
                 let master = facts.meeting_place().map(|(host, _)| host);
                 master
                     .into_iter()
@@ -96,6 +119,7 @@ impl Recorder {
             }
             Body::Exit { process, .. } => {
                 self.note_libraries(false);
+                self.demand.forget(*process);
                 self.inspector.forget(*process);
                 self.lookups.forget(*process);
                 self.processes.forget(*process);

@@ -1,6 +1,6 @@
 //! Looks at the socket table, for what no hook reports: older sockets, and counters.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use super::Recorder;
@@ -64,7 +64,7 @@ impl Recorder {
     pub(super) fn sample(&mut self) {
         let (start, mut senders) = (self.out.len(), Vec::new());
         for (netns, watched) in &mut self.watched {
-            let mut progress = Vec::new();
+            let mut by_job: BTreeMap<_, Vec<_>> = BTreeMap::new();
             for entry in watched.sockets(true).unwrap_or_default() {
                 let wanted = self
                     .sockets
@@ -72,9 +72,15 @@ impl Recorder {
                     .filter(|socket| self.scope.released_in(*socket).is_some());
                 let sampled =
                     wanted.and_then(|socket| self.sockets.sample(socket, &entry, &mut self.out));
-                progress.extend(sampled.filter(|one| self.scope.job_owner(one.socket).is_some()));
+                if let Some(progress) = sampled
+                    && let Some(owner) = self.scope.job_owner(progress.socket)
+                {
+                    let launch = self.processes.of_job().get(&owner).and_then(|facts| facts.launch);
+                    let job = launch.and_then(|launch| self.jobs.of(launch));
+                    by_job.entry(job).or_default().push(progress);
+                }
             }
-            for traffic in watched.traffic(progress) {
+            for traffic in by_job.into_iter().flat_map(|(job, one)| watched.traffic(job, one)) {
                 senders.extend(self.scope.job_owner(traffic.socket));
                 self.out.push(Event { t: now(), body: Body::Traffic(traffic.into()) });
             }
@@ -85,6 +91,9 @@ impl Recorder {
         if self.out[start..].iter().any(stalled) {
             self.last_activity = Instant::now();
         }
-        senders.into_iter().for_each(|process| self.inspect(process, Occasion::BulkTraffic));
+        for process in senders {
+            self.demand.note_training(process);
+            self.inspect(process, Occasion::BulkTraffic);
+        }
     }
 }

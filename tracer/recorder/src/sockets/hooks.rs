@@ -30,14 +30,18 @@ impl Sockets {
         let state = tcp_state(record.state);
         let transition = (record.old_state, record.state);
         let known = self.by_address.get(&record.sock).and_then(|socket| self.tracked.get(socket));
-        if kind == Kind::State && known.is_some_and(|tracked| tracked.transition == transition) {
-            return;
-        }
-        // `listen` itself follows, unless a 32-bit process or io_uring made the call. Such a
-        // listener is left for a snapshot to find.
-        if kind == Kind::State && state == TcpState::Listen && !self.light {
-            return;
-        }
+        let is_repeat = known.is_some_and(|tracked| tracked.transition == transition);
+        let is_unaccepted =
+            known.is_some_and(|tracked| tracked.side == Some(Side::Server) && tracked.inode == 0);
+        let kind = match kind {
+            Kind::State if is_repeat => return,
+            // `listen` itself follows, unless a 32-bit process or io_uring made the call. Such a
+            // listener is left for a snapshot to find.
+            Kind::Listening if self.hooked_since.is_some_and(|since| since < t) => return,
+            Kind::FirstUse if is_unaccepted => Kind::Accept,
+            Kind::FirstUse => return,
+            kind => kind,
+        };
         let Some(socket) = self.identify(kind, record, tuple, out) else { return };
         let listener = self.by_inode.get(&record.argument).copied();
         let Some(tracked) = self.tracked.get_mut(&socket) else { return };
@@ -54,18 +58,19 @@ impl Sockets {
         let failed = |process, call| errno.map(|errno| Change::Failed { process, call, errno });
         let change = match (kind, process) {
             (Kind::Bind, Some(process)) => {
+                tracked.is_bound |= errno.is_none();
                 Some(Change::Bind { process, asked: asked.unwrap_or(local), local, errno, options })
             }
-            (Kind::Listen | Kind::State, Some(process))
-                if kind == Kind::Listen || state == TcpState::Listen =>
-            {
-                Some(Change::Listen {
-                    process,
-                    local,
-                    backlog: record.argument as u32,
-                    errno,
-                    options,
-                })
+            (Kind::Listen | Kind::Listening, _) if tracked.is_listening && errno.is_none() => None,
+            (Kind::Listen | Kind::Listening, Some(process)) => {
+                if !std::mem::replace(&mut tracked.is_bound, true) && record.named_port != 0 {
+                    let bind = Change::Bind { process, asked: local, local, errno: None, options };
+                    out.push(event(t, socket, bind));
+                }
+                // Without `bind`, it has no port until the call returns.
+                tracked.is_listening = errno.is_none() && local.port() != 0;
+                let backlog = record.argument as u32;
+                Some(Change::Listen { process, local, backlog, errno, options })
             }
             (Kind::Connect, Some(process)) => {
                 let errno = errno.filter(|errno| errno.0 != libc::EINPROGRESS && errno.0 < 512);
@@ -100,6 +105,7 @@ impl Sockets {
                 })
             }
             (Kind::State, None) if !matches!(state, TcpState::Listen | TcpState::SynReceived) => {
+                tracked.is_listening = false;
                 let bytes = tracked.bytes_of(record);
                 if state != TcpState::CloseWait {
                     tracked.final_written = Some(bytes.written);

@@ -18,10 +18,14 @@ type Tuple = (Netns, SocketAddr, Option<SocketAddr>);
 
 #[derive(Default)]
 struct Tracked {
+    netns: Option<Netns>,
     inode: u64,
     tuple: Option<Tuple>,
     /// Which end this is, if the handshake was seen.
     side: Option<Side>,
+    /// These have been reported, from the call itself or from what stands in for it.
+    is_bound: bool,
+    is_listening: bool,
     /// Set once its FIN is queued, which would count as a byte from then on.
     final_written: Option<u64>,
     sampled: Option<Change>,
@@ -44,19 +48,25 @@ pub struct Sockets {
     /// Connections that have just ended, which a snapshot may still show.
     departed: HashSet<Tuple>,
     count: u64,
-    /// No system call is seen, so a change of state must stand for `listen`.
-    light: bool,
+    /// Since when system calls are seen. Before that, a change of state must stand for them.
+    pub hooked_since: Option<HostTime>,
 }
 
 impl Sockets {
-    pub fn new(light: bool) -> Self {
-        Self { light, ..Self::default() }
+    pub fn forget_namespace(&mut self, netns: Netns) {
+        let inside = self.tracked.iter().filter(|(_, tracked)| tracked.netns == Some(netns));
+        for socket in inside.map(|(socket, _)| *socket).collect::<Vec<_>>() {
+            self.remove(socket);
+        }
+        self.by_address.retain(|_, socket| self.tracked.contains_key(socket));
+        self.departed.retain(|(own, ..)| *own != netns);
     }
 
     fn open(&mut self, t: HostTime, netns: Netns, inode: u64, out: &mut Vec<Event>) -> SocketId {
         self.count += 1;
         let socket = SocketId(self.count);
-        self.tracked.insert(socket, Box::new(Tracked { inode, ..Tracked::default() }));
+        self.tracked
+            .insert(socket, Box::new(Tracked { netns: Some(netns), inode, ..Tracked::default() }));
         if inode != 0 {
             self.by_inode.insert(inode, socket);
         }

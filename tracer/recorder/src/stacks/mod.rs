@@ -154,10 +154,6 @@ impl Stacks {
     }
 }
 
-fn after(t: HostTime, duration: Duration) -> HostTime {
-    HostTime(t.0 + duration.as_nanos() as u64)
-}
-
 fn between(earlier: HostTime, later: HostTime) -> Duration {
     Duration::from_nanos(later.0.saturating_sub(earlier.0))
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::between;
 use super::ranks::Part;
-use super::{after, between};
 use ranksnoop_capture::HostTime;
 
 /// A rank is read once it has made no progress for this long.
@@ -32,7 +32,7 @@ impl Schedule {
     pub fn new(now: HostTime, part: Part) -> Self {
         // The looks themselves tell for how long such a one has been idle.
         let moved = if part == Part::Named { HostTime(0) } else { now };
-        Self { moved, next: after(now, SOON), paused: false, pauses_ended: [None; 2], forced: 0 }
+        Self { moved, next: now + SOON, paused: false, pauses_ended: [None; 2], forced: 0 }
     }
 
     pub fn note_progress(&mut self, at: HostTime) {
@@ -44,7 +44,7 @@ impl Schedule {
         }
         self.moved = at;
         if !self.is_forced() {
-            self.next = after(at, QUIET);
+            self.next = at + QUIET;
         }
     }
 
@@ -64,19 +64,19 @@ impl Schedule {
         self.paused = between(self.moved, now) >= QUIET;
         let is_slow = self.pauses_ended[1].is_some_and(|ended| between(ended, now) < HABIT);
         let wait = if self.paused && is_slow { QUIET_IF_SLOW } else { QUIET };
-        self.next = after(self.moved, wait);
+        self.next = self.moved + wait;
         self.next <= now
     }
 
     pub fn postpone(&mut self, now: HostTime) {
-        self.next = after(now, USUAL);
+        self.next = now + USUAL;
     }
 
     /// `readings` counts those since it last moved.
     pub fn note_look(&mut self, now: HostTime, readings: u32) {
         self.forced = self.forced.saturating_sub(1);
         let has_moved = !self.paused && !self.is_forced();
-        self.next = after(now, if readings < 2 || has_moved { SOON } else { USUAL });
+        self.next = now + if readings < 2 || has_moved { SOON } else { USUAL };
     }
 }
 

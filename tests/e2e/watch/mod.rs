@@ -1,0 +1,31 @@
+//! `watch`, and jobs that nobody wrapped. `--all` is tried in guests.
+
+mod faults;
+mod folder;
+
+use std::fs;
+
+use crate::support::{Lab, Program, Running, wait_until};
+
+/// Returns once the hook on system calls is off, as on a node where nothing starts.
+fn idle_watch(lab: &Lab, host: usize, options: &[&str]) -> Running {
+    let metrics = lab.path(&format!("metrics{host}.prom"));
+    let mut watch = lab.watch(host, &[&["-v", "--metrics", &metrics], options].concat());
+    watch.wait_for("system calls are no longer hooked");
+    watch
+}
+
+/// The first host's.
+fn metric(lab: &Lab, series: &str) -> Option<f64> {
+    let text = fs::read_to_string(lab.path("metrics0.prom")).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+}
+
+fn wait_for_metric(lab: &Lab, series: &str, value: f64) {
+    let text = || fs::read_to_string(lab.path("metrics0.prom")).unwrap_or_default();
+    wait_until(series, || metric(lab, series) == Some(value), text);
+}
+
+fn in_slurm_job(id: u32, program: Program) -> Program {
+    program.env("SLURM_JOB_ID", id)
+}

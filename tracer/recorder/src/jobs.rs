@@ -1,0 +1,209 @@
+//! Which launches on a node are one job, and what it is called.
+//!
+//! A process chooses its own variables and host name. So those can only join it to a job of the same
+//! user, and a label is made fit for a file's name.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
+
+use super::proc::Handle;
+use super::protocol::{JobId, JobNews};
+use ranksnoop_capture::{LaunchId, Netns, ProcessFacts};
+
+/// For its sockets to close, after its last process.
+pub const AFTERMATH: Duration = Duration::from_secs(2);
+const LONGEST_LABEL: usize = 96;
+
+#[derive(Debug, PartialEq)]
+enum Place {
+    Slurm(u64),
+    Pod { uid: String, host_name: String },
+    Cgroup(String),
+}
+
+/// What is known of a launch's first process.
+pub struct Origin {
+    uid: u32,
+    place: Place,
+    netns: Netns,
+    meeting_place: Option<(String, u16)>,
+}
+
+struct Job {
+    origin: Origin,
+    launches: HashSet<LaunchId>,
+    ended: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    running: BTreeMap<JobId, Job>,
+    count: u64,
+}
+
+impl Origin {
+    pub fn of(process: &Handle, facts: &ProcessFacts, host_name: String) -> Self {
+        let read = |file| process.text(file).unwrap_or_default();
+        let slurm_job = facts.variable("SLURM_JOB_ID");
+        Self {
+            uid: process.status().map_or(facts.uid, |status| status.ruid),
+            place: Place::of(&read("cgroup"), &read("mountinfo"), slurm_job, host_name),
+            netns: facts.netns,
+            meeting_place: facts.meeting_place().map(|(host, port)| (host.into(), port)),
+        }
+    }
+
+    /// Ranks that were started one by one may be in different sessions or containers.
+    fn is_of_same_job(&self, other: &Self) -> bool {
+        let same_host = self.netns == other.netns;
+        let is_local = |host: &str| {
+            host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+        };
+        self.uid == other.uid
+            && match (&self.place, &other.place, &self.meeting_place, &other.meeting_place) {
+                (Place::Cgroup(_), Place::Cgroup(_), Some((host, port)), Some((theirs, same))) => {
+                    port == same && (same_host || host == theirs && !is_local(host))
+                }
+                (Place::Cgroup(own), Place::Cgroup(theirs), None, None) => {
+                    same_host && own == theirs
+                }
+                (Place::Cgroup(_), ..) => false,
+                (own, theirs, ..) => own == theirs,
+            }
+    }
+}
+
+impl Place {
+    fn of(cgroups: &str, mounts: &str, slurm_job: Option<&str>, host_name: String) -> Self {
+        let paths = || cgroups.lines().rev().filter_map(|line| line.splitn(3, ':').nth(2));
+        let mut folders =
+            paths().filter(|path| path.contains("slurm")).flat_map(|path| path.split('/'));
+        let by_cgroup = folders.find_map(|folder| folder.strip_prefix("job_")?.parse().ok());
+        if let Some(id) = by_cgroup.or_else(|| slurm_job?.parse().ok()) {
+            return Self::Slurm(id);
+        }
+        // The kubelet mounts this in every pod, whatever the runtime and the cgroup driver.
+        let pod = mounts.lines().find_map(|line| {
+            let source = line.split(' ').nth(3)?;
+            Some(source.strip_suffix("/etc-hosts")?.rsplit_once("/pods/")?.1)
+        });
+        match pod {
+            Some(uid) => Self::Pod { uid: uid.into(), host_name },
+            None => Self::Cgroup(paths().find(|path| *path != "/").unwrap_or_default().into()),
+        }
+    }
+
+    fn label(&self) -> String {
+        let text = match self {
+            Self::Slurm(id) => format!("slurm-{id}"),
+            Self::Pod { uid, host_name } => format!("pod-{host_name}-{uid:.8}"),
+            Self::Cgroup(path) => {
+                // crun puts a container in a leaf of this name.
+                let says_nothing = |name: &&str| ["", "..", "container"].contains(name);
+                format!(
+                    "cgroup-{}",
+                    path.rsplit('/').find(|name| !says_nothing(name)).unwrap_or("root")
+                )
+            }
+        };
+        let plain = |c: char| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' };
+        text.chars().map(plain).take(LONGEST_LABEL).collect()
+    }
+}
+
+impl Jobs {
+    /// `living` are the launches that have a process left. A rerun is a job of its own.
+    pub fn add(&mut self, launch: LaunchId, origin: Origin, living: &HashSet<LaunchId>) -> JobNews {
+        let takes_it =
+            |job: &Job| job.origin.is_of_same_job(&origin) && !job.launches.is_disjoint(living);
+        let known = self.running.iter().find(|(_, job)| takes_it(job)).map(|(id, _)| *id);
+        self.count += u64::from(known.is_none());
+        let id = known.unwrap_or(JobId(self.count));
+        let job =
+            self.running.entry(id).or_insert(Job { origin, launches: HashSet::new(), ended: None });
+        job.launches.insert(launch);
+        JobNews::Launch { launch, job: id, uid: job.origin.uid, label: job.origin.place.label() }
+    }
+
+    pub fn of(&self, launch: LaunchId) -> Option<JobId> {
+        self.running.iter().find(|(_, job)| job.launches.contains(&launch)).map(|(id, _)| *id)
+    }
+
+    pub fn is_any_without(&self, living: &HashSet<LaunchId>) -> bool {
+        self.running.values().any(|job| job.launches.is_disjoint(living))
+    }
+
+    /// Forgets the jobs that are over, and gives them.
+    pub fn retire(&mut self, living: &HashSet<LaunchId>) -> Vec<JobId> {
+        let is_over = |_: &JobId, job: &mut Job| {
+            let since = job.ended.unwrap_or_else(Instant::now);
+            job.ended = job.launches.is_disjoint(living).then_some(since);
+            job.ended.is_some_and(|ended| ended.elapsed() >= AFTERMATH)
+        };
+        self.running.extract_if(.., is_over).map(|(id, _)| id).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_labelled_by_its_slurm_job_its_pod_or_its_cgroup() {
+        let pod =
+            "7 6 8:1 /var/lib/kubelet/pods/0d3f61aa-77c1-4e0b/etc-hosts /etc/hosts rw - ext4 a rw";
+        for (cgroups, mounts, variable, host, expected) in [
+            (
+                "0::/system.slice/slurmstepd.scope/job_41/step_0/user",
+                "",
+                Some("9"),
+                "n",
+                "slurm-41",
+            ),
+            ("5:freezer:/slurm/uid_7/job_42/step_batch\n0::/x", "", None, "n", "slurm-42"),
+            ("0::/system.slice/slurmd.service", "", Some("43"), "n", "slurm-43"),
+            ("0::/../kubepods/burstable", pod, None, "train-0", "pod-train-0-0d3f61aa"),
+            ("0::/", pod, None, "../a\n\"b", "pod-.._a__b-0d3f61aa"),
+            (
+                "0::/machine.slice/libpod-3e.scope/container",
+                "",
+                None,
+                "n",
+                "cgroup-libpod-3e.scope",
+            ),
+            ("2:cpu:/docker/9f\n0::/", "", None, "n", "cgroup-9f"),
+            ("0::/batch/job_5", "", Some("../7"), "n", "cgroup-job_5"),
+            ("0::/", "", None, "n", "cgroup-root"),
+        ] {
+            assert_eq!(Place::of(cgroups, mounts, variable, host.into()).label(), expected);
+        }
+    }
+
+    #[test]
+    fn launches_are_one_job_if_one_user_has_them_meet() {
+        let origin = |uid, cgroup: &str, netns, master: Option<(&str, u16)>| Origin {
+            uid,
+            place: cgroup.parse().map_or(Place::Cgroup(cgroup.into()), Place::Slurm),
+            netns: Netns(netns),
+            meeting_place: master.map(|(host, port)| (host.into(), port)),
+        };
+        let (head, local) = (Some(("head", 1)), Some(("localhost", 1)));
+        for (index, (first, second, expected)) in [
+            (origin(1, "a", 1, head), origin(1, "b", 2, head), true),
+            (origin(1, "a", 1, head), origin(1, "a", 1, local), true),
+            (origin(1, "a", 1, None), origin(1, "a", 1, None), true),
+            (origin(1, "7", 1, head), origin(1, "7", 1, None), true),
+            (origin(1, "a", 1, head), origin(2, "a", 1, head), false),
+            (origin(1, "7", 1, head), origin(2, "7", 1, head), false),
+            (origin(1, "7", 1, head), origin(1, "8", 1, head), false),
+            (origin(1, "a", 1, head), origin(1, "a", 1, Some(("head", 2))), false),
+            (origin(1, "a", 1, local), origin(1, "a", 2, local), false),
+            (origin(1, "a", 1, None), origin(1, "b", 1, None), false),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            assert_eq!(first.is_of_same_job(&second), expected, "{index}");
+        }
+    }
+}

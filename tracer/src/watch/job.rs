@@ -1,0 +1,149 @@
+//! One job's capture, and what is said about it.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::archive::Archive;
+use super::metrics::Metrics;
+use crate::session::journal::Journal;
+use crate::terminal;
+use ranksnoop_capture::{Body, Depth, Digest, Event, Header};
+use ranksnoop_diagnosis::model::Model;
+use ranksnoop_diagnosis::report::{Report, text};
+use ranksnoop_diagnosis::rules::{self, Code, Finding};
+use ranksnoop_recorder::{now, server};
+
+/// A job that only trains is still looked at, for notes on its speed and for a stall that has ended.
+const BETWEEN_DIAGNOSES: Duration = Duration::from_secs(30);
+
+enum Recording {
+    /// Most programs that load PyTorch never meet another, and get no file.
+    Held(Header, Box<Digest>),
+    Open(Box<Journal>),
+    Failed,
+}
+
+pub struct Job {
+    uid: u32,
+    pub label: String,
+    recording: Recording,
+    announced: HashSet<String>,
+    diagnosed: Instant,
+    /// As of the latest diagnosis.
+    pub findings: Vec<Finding>,
+    pub stalled_ranks: usize,
+}
+
+impl Job {
+    pub fn new(uid: u32, label: String) -> Self {
+        let header = Header { label: Some(label.clone()), ..server::header(Depth::Full) };
+        Self {
+            uid,
+            label,
+            recording: Recording::Held(header, Box::default()),
+            announced: HashSet::new(),
+            diagnosed: Instant::now(),
+            findings: Vec::new(),
+            stalled_ranks: 0,
+        }
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        matches!(self.recording, Recording::Open(_))
+    }
+
+    pub fn record(&mut self, event: Event, host: &str, archive: &mut Archive) {
+        match &mut self.recording {
+            Recording::Open(journal) => journal.record(event),
+            Recording::Held(_, held) if !is_worth_a_capture(&event.body) => held.add(event),
+            Recording::Held(header, held) => {
+                self.recording = match archive.begin(self.uid, &self.label, host, header.clone()) {
+                    Ok(mut journal) => {
+                        held.events().cloned().chain([event]).for_each(|one| journal.record(one));
+                        let file = archive.path().join(&journal.path);
+                        self.say(&format!("found a job of user {}: {}", self.uid, file.display()));
+                        Recording::Open(journal.into())
+                    }
+                    Err(error) => {
+                        terminal::warn(&format!("{} is not recorded: {error:#}", self.label));
+                        Recording::Failed
+                    }
+                }
+            }
+            Recording::Failed => {}
+        }
+    }
+
+    pub fn tick(&mut self, metrics: &mut Metrics) {
+        let Recording::Open(journal) = &mut self.recording else { return };
+        journal.flush(false).iter().for_each(|warning| terminal::to_stderr(warning));
+        let is_due = journal.may_have_news()
+            || self.stalled_ranks > 0
+            || self.diagnosed.elapsed() >= BETWEEN_DIAGNOSES;
+        if is_due && journal.is_up_to_date() {
+            let model = Model::of([&journal.capture()]);
+            (self.findings, self.diagnosed) = (rules::diagnose(&model), Instant::now());
+            self.stalled_ranks = stalled_ranks(&model, &self.findings);
+            self.announce(model.hosts.len() > 1, metrics);
+        }
+    }
+
+    fn announce(&mut self, several_hosts: bool, metrics: &mut Metrics) {
+        for finding in &self.findings {
+            if self.announced.insert(finding.identity()) {
+                metrics.count(finding);
+                self.say(&text::finding(finding, several_hosts));
+            }
+        }
+    }
+
+    fn end(&mut self) -> Option<Journal> {
+        let Recording::Open(mut journal) =
+            std::mem::replace(&mut self.recording, Recording::Failed)
+        else {
+            return None;
+        };
+        journal.record(Event { t: now(), body: Body::End });
+        journal.flush(true).iter().for_each(|warning| terminal::to_stderr(warning));
+        Some(*journal)
+    }
+
+    /// Only the recording ends, which shows nothing new about the job.
+    pub fn leave(mut self) {
+        self.end();
+    }
+
+    pub fn conclude(mut self, archive: &mut Archive, metrics: &mut Metrics) {
+        let Some(journal) = self.end() else { return };
+        archive.finish(&journal.path);
+        let report = Report::of(&[journal.into_capture()]);
+        self.findings = report.findings;
+        self.announce(report.hosts.len() > 1, metrics);
+        let summary = terminal::inert(&report.summary);
+        self.say(&format!("ended; {}: {summary}", report.verdict.name()));
+    }
+
+    /// Each line names the job, since a log mixes them. A log that fails stops no recording.
+    fn say(&self, styled: &str) {
+        let lines = styled.lines().map(|line| format!("[{}] {line}\n", self.label));
+        let _ = terminal::to_stdout(&String::from_iter(lines));
+    }
+}
+
+fn is_worth_a_capture(body: &Body) -> bool {
+    match body {
+        Body::Process(facts) => facts.launcher_rank().is_some() || facts.launcher().is_some(),
+        _ => matches!(body, Body::Socket { .. } | Body::Lookup(_) | Body::Communicator(_)),
+    }
+}
+
+/// The living ranks of the jobs in which some rank waits for another now.
+fn stalled_ranks(model: &Model, findings: &[Finding]) -> usize {
+    let stalls = |finding: &&Finding| {
+        finding.passing
+            && matches!(finding.code, Code::RankStalled | Code::Deadlock | Code::RankMissing)
+    };
+    let stalled: HashSet<_> = findings.iter().filter(stalls).map(|finding| &finding.job).collect();
+    let jobs = model.job_refs().map(|job| &model[job]).filter(|job| stalled.contains(&job.name));
+    jobs.flat_map(|job| &job.ranks).filter(|rank| model[**rank].exit.is_none()).count()
+}

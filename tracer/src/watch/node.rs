@@ -1,0 +1,87 @@
+//! The jobs on this node, as the recorder tells of them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::archive::Archive;
+use super::job::Job;
+use super::metrics::Metrics;
+use super::publisher::Publisher;
+use super::share::Share;
+use ranksnoop_capture::{Body, Event, Netns};
+use ranksnoop_recorder::now;
+use ranksnoop_recorder::protocol::{JobId, JobNews, Reply};
+
+pub struct Node {
+    name: String,
+    archive: Archive,
+    jobs: BTreeMap<JobId, (Share, Job)>,
+    /// What a job that starts now would know of the others. It may find its port taken by one.
+    background: Share,
+    /// The latest facts about each namespace.
+    hosts: HashMap<Netns, Event>,
+    metrics: Metrics,
+    metrics_file: Option<Publisher>,
+}
+
+impl Node {
+    pub fn new(name: String, archive: Archive, metrics_file: Option<Publisher>) -> Self {
+        let (jobs, background, hosts) = Default::default();
+        Self { name, archive, jobs, background, hosts, metrics: Metrics::new(now()), metrics_file }
+    }
+
+    pub fn take(&mut self, reply: Reply) {
+        match reply {
+            Reply::Event(event) => self.record(event),
+            Reply::Job(JobNews::Launch { launch, job, uid, label }) => {
+                let new = || (self.background.clone(), Job::new(uid, label));
+                self.jobs.entry(job).or_insert_with(new).0.add_launch(launch);
+            }
+            Reply::Job(JobNews::Over(job)) => self.close(job),
+            Reply::Job(JobNews::Unwatched(netns)) => {
+                self.hosts.remove(&netns);
+                let shares = self.jobs.values_mut().map(|(share, _)| share);
+                shares.chain([&mut self.background]).for_each(|share| share.forget(netns));
+            }
+            _ => {}
+        }
+    }
+
+    fn record(&mut self, event: Event) {
+        self.metrics.note(&event);
+        let mut own = Vec::new();
+        for (share, job) in self.jobs.values_mut() {
+            share.admit(&event, &self.hosts, &mut own);
+            own.drain(..).for_each(|event| job.record(event, &self.name, &mut self.archive));
+        }
+        self.background.admit(&event, &self.hosts, &mut own);
+        match &event.body {
+            Body::Host(facts) => drop(self.hosts.insert(facts.netns, event)),
+            Body::Tick => self.tick(),
+            _ => {}
+        }
+    }
+
+    fn tick(&mut self) {
+        self.jobs.values_mut().for_each(|(_, job)| job.tick(&mut self.metrics));
+        self.archive.trim();
+        self.publish();
+    }
+
+    fn publish(&mut self) {
+        if let Some(file) = &mut self.metrics_file {
+            file.publish(&self.metrics.text(self.jobs.values().map(|(_, job)| job)));
+        }
+    }
+
+    fn close(&mut self, job: JobId) {
+        if let Some((_, job)) = self.jobs.remove(&job) {
+            job.conclude(&mut self.archive, &mut self.metrics);
+        }
+    }
+
+    /// The jobs go on, and the next `watch` takes them up.
+    pub fn end_recordings(&mut self) {
+        std::mem::take(&mut self.jobs).into_values().for_each(|(_, job)| job.leave());
+        self.publish();
+    }
+}
