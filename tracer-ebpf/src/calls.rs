@@ -11,7 +11,7 @@ use ranksnoop_ebpf::{Call, Field, Kind};
 use crate::data::{self, EAGAIN};
 use crate::kernel::{Object, Registers, Struct, copy_from_user};
 use crate::maps::launch_of;
-use crate::sockets::{behind, file_of, in_scope, inode_of, is_tcp, report, socket_of};
+use crate::sockets::{behind, file_of, in_scope, inode_of, is_tcp, named_port, report, socket_of};
 use crate::tasks::{current_pid, introduce};
 use crate::{limits, lookups, mappings, settled};
 
@@ -132,6 +132,9 @@ fn set_up(returned: &Returned, launch: u32) -> Option<()> {
             record.argument = (ids >> 32 == ids & 0xffff_ffff).into();
         } else {
             record.argument = argument;
+        }
+        if kind == Kind::Listen {
+            record.named_port = named_port(sock);
         }
     });
     Some(())

@@ -165,7 +165,7 @@ pub struct SocketRecord {
     pub reuse_address: u8,
     pub reuse_port: u8,
     pub ipv6_only: u8,
-    /// Non-zero if its owner named the port that it is bound to.
+    /// At `listen`, non-zero if its owner named the port that it is bound to.
     pub named_port: u8,
 }
 

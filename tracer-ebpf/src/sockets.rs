@@ -70,6 +70,12 @@ pub fn inode_of(sock: impl Struct) -> u64 {
         .get(Field::InodeNumber)
 }
 
+/// Not of a typed socket: the verifier refuses two bytes at a member that has only one.
+#[inline(always)]
+pub fn named_port(sock: Object) -> u8 {
+    (sock.bits(BitField::SockUserLocks) & SOCK_BINDPORT_LOCK) as u8
+}
+
 /// The address and length of a Unix socket's `sun_path`. The length is 0 if it has no name.
 #[inline(always)]
 pub fn unix_name(sock: Object) -> (u64, u64) {
@@ -115,7 +121,6 @@ fn describe(sock: impl Struct, record: &mut SocketRecord) {
     record.reuse_address = sock.bits(BitField::SockReuseAddress) as u8;
     record.reuse_port = sock.bits(BitField::SockReusePort) as u8;
     record.ipv6_only = sock.bits(BitField::SockIpv6Only) as u8;
-    record.named_port = (sock.bits(BitField::SockUserLocks) & SOCK_BINDPORT_LOCK) as u8;
     sock.copy(Field::SockShutdown, &mut record.shutdown);
     sock.copy(Field::SockError, &mut record.errno);
     sock.copy(Field::TcpSndNxt, &mut record.snd_nxt);

@@ -15,7 +15,7 @@ use ranksnoop_ebpf::{Call, Field, Kind};
 
 use crate::kernel::{Object, Registers, Struct, Typed};
 use crate::maps::{FLOWS, launch_of};
-use crate::sockets::{in_scope, is_tcp, report};
+use crate::sockets::{in_scope, is_tcp, named_port, report};
 use crate::tasks::{current_pid, introduce};
 use crate::{data, settled};
 
@@ -77,6 +77,7 @@ fn state_changes(context: &BtfTracePointContext) {
     if new == LISTEN {
         return report(Kind::Listening, pid, sock, |record| {
             (record.old_state, record.state) = (old, new);
+            record.named_port = named_port(Object::first_argument(context));
             // The socket has the backlog only as the kernel has capped it.
             record.argument = match Registers::of_current_call() {
                 Some(registers) if registers.call() == Call::Listen => registers.argument::<1>(),
