@@ -110,10 +110,13 @@ def groups_within_hosts():
 
 
 def upper_half_without_its_first():
-    upper = range(dist.get_world_size() // 2, dist.get_world_size())
-    if dist.get_rank() != upper[0]:
-        dist.new_group(list(upper), timeout=TIMEOUT)
-    hang()
+    ranks = list(range(dist.get_world_size()))
+    lower, upper = ranks[: len(ranks) // 2], ranks[len(ranks) // 2 :]
+    dist.new_group(lower, timeout=TIMEOUT)
+    if dist.get_rank() == upper[0]:
+        hang()
+    dist.new_group(upper, timeout=TIMEOUT)
+    reduce()
 
 
 def bind_any_port():

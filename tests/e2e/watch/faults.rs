@@ -117,6 +117,6 @@ fn a_restart_takes_up_a_running_job() {
         } else {
             report.names("peer-died", &["node1"]);
         }
-        assert_eq!(report.column("ranks", "rank"), ["0", "1"]);
+        report.says(&["2 runs"]);
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{idle_watch, in_slurm_job, wait_for_metric};
 use crate::support::steering::RECORDER;
-use crate::support::{Lab, Program, RANKSNOOP, ranksnoop, wait_until};
+use crate::support::{Lab, Program, RANKSNOOP, ranksnoop, stop_all, wait_until};
 
 fn as_user(uid: u32, program: Program) -> Program {
     let id = |kind| format!("--re{kind}={uid}");
@@ -62,6 +62,26 @@ fn a_user_reads_only_their_own_jobs() {
 }
 
 #[test]
+fn a_job_that_root_hands_to_a_user_is_that_users() {
+    let lab = Lab::new(1);
+    let mut watch = idle_watch(&lab, 0, &[]);
+    let wait =
+        format!("echo waiting; until [ -e {} ]; do sleep 0.02; done; \"$@\"; exit", lab.path("go"));
+    let mut job = lab.spawn(
+        0,
+        as_user(4242, lone_rank(7, "time.sleep(3600)")).under(&["sh", "-c", &wait, "sh"]),
+    );
+    watch.wait_for("found a job of user 0");
+    lab.open_gate();
+    watch.wait_for("[slurm-7] found a job of user 4242");
+    job.end_orphans();
+    job.status();
+    wait_for_metric(&lab, "ranksnoop_jobs", 0.0);
+    let events = lab.sh(0, &format!("zstdcat {}/*/*", lab.path("captures/users/4242")));
+    assert!(events.contains(r#""uid":4242"#) && !events.contains(r#""uid":0"#), "{events}");
+}
+
+#[test]
 fn the_oldest_captures_go_and_nothing_else() {
     let lab = Lab::new(1);
     lab.watch(0, &[]).stop();
@@ -80,12 +100,13 @@ fn the_oldest_captures_go_and_nothing_else() {
     let left = || lab.sh(0, &format!("cd {users}; echo 7/*/*.zst")).matches("old").count();
     assert_eq!(left(), 4);
 
-    for id in 100..130 {
-        let mut job = lab.spawn(0, lone_rank(id, "time.sleep(3600)"));
-        watch.wait_for(&format!("[slurm-{id}] found a job"));
-        job.stop();
+    for ids in [100..110, 110..120, 120..130] {
+        let mut jobs =
+            Vec::from_iter(ids.clone().map(|id| lab.spawn(0, lone_rank(id, "time.sleep(3600)"))));
+        ids.clone().for_each(|id| _ = watch.wait_for(&format!("[slurm-{id}] found a job")));
+        stop_all(&mut jobs);
+        ids.for_each(|id| _ = watch.wait_for(&format!("[slurm-{id}] ended; ")));
     }
-    watch.wait_for("[slurm-129] ended; ");
     wait_for_metric(&lab, "ranksnoop_jobs", 0.0);
     let used: u32 = lab.sh(0, &format!("du -sk {users} | cut -f1")).trim().parse().unwrap();
     assert!(used <= 512 && left() < 4, "{used} KiB");

@@ -129,6 +129,12 @@ impl Jobs {
         self.running.iter().find(|(_, job)| job.launches.contains(&launch)).map(|(id, _)| *id)
     }
 
+    /// Whether a process of this user leaves the launch's job. Root starts jobs for others, as
+    /// `runuser` and a container's entry point do.
+    pub fn is_left_by(&self, launch: LaunchId, uid: u32) -> bool {
+        uid != 0 && self.of(launch).is_some_and(|job| self.running[&job].origin.uid == 0)
+    }
+
     pub fn is_any_without(&self, living: &HashSet<LaunchId>) -> bool {
         self.running.values().any(|job| job.launches.is_disjoint(living))
     }

@@ -29,6 +29,8 @@ pub enum Hint {
     NewProgram,
     /// Its mappings may not show that yet.
     TrainingLibrary,
+    /// It is followed already, as part of a job that it has now left.
+    NewUser,
 }
 
 pub struct Selector {
@@ -82,7 +84,8 @@ impl Selector {
     /// As [`Self::newcomers`], of these alone.
     pub fn among(&self, hints: &HashMap<u32, Hint>, followed: impl Fn(u32) -> bool) -> Vec<Stat> {
         let own = [std::process::id(), self.client.pid];
-        let unknown = hints.keys().copied().filter(|pid| !own.contains(pid) && !followed(*pid));
+        let is_new = |pid: &u32| hints[pid] == Hint::NewUser || !followed(*pid);
+        let unknown = hints.keys().copied().filter(|pid| !own.contains(pid) && is_new(pid));
         let mut stats: Vec<_> = unknown.filter_map(|pid| proc::stat(Pid(pid))).collect();
         // Nor what the recorder itself runs, which a cgroup may hold too.
         stats.retain(|stat| stat.ppid as u32 != std::process::id());
@@ -107,8 +110,8 @@ impl Selector {
                 Selection::SlurmJob(id) => trains(Some(id)),
                 Selection::All => trains(None),
             };
-            let wanted = (taken.contains(&parent) || followed(parent) || selected())
-                && self.client.check(&process).is_ok();
+            let is_known = followed(pid.0) || followed(parent) || taken.contains(&parent);
+            let wanted = (is_known || selected()) && self.client.check(&process).is_ok();
             wanted && taken.insert(pid.0)
         });
         stats

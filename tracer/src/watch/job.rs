@@ -7,7 +7,7 @@ use super::archive::Archive;
 use super::metrics::Metrics;
 use crate::session::journal::Journal;
 use crate::terminal;
-use ranksnoop_capture::{Body, Depth, Digest, Event, Header};
+use ranksnoop_capture::{Body, Depth, Digest, Event, Header, ProcessId};
 use ranksnoop_diagnosis::model::Model;
 use ranksnoop_diagnosis::report::{Report, text};
 use ranksnoop_diagnosis::rules::{self, Code, Finding};
@@ -16,9 +16,15 @@ use ranksnoop_recorder::{now, server};
 /// A job that only trains is still looked at, for notes on its speed and for a stall that has ended.
 const BETWEEN_DIAGNOSES: Duration = Duration::from_secs(30);
 
+struct Held {
+    header: Header,
+    events: Digest,
+    ranks: HashSet<ProcessId>,
+}
+
 enum Recording {
     /// Most programs that load PyTorch never meet another, and get no file.
-    Held(Header, Box<Digest>),
+    Held(Box<Held>),
     Open(Box<Journal>),
     Failed,
 }
@@ -40,7 +46,9 @@ impl Job {
         Self {
             uid,
             label,
-            recording: Recording::Held(header, Box::default()),
+            recording: Recording::Held(
+                Held { header, events: Digest::default(), ranks: HashSet::new() }.into(),
+            ),
             announced: HashSet::new(),
             diagnosed: Instant::now(),
             findings: Vec::new(),
@@ -55,20 +63,27 @@ impl Job {
     pub fn record(&mut self, event: Event, host: &str, archive: &mut Archive) {
         match &mut self.recording {
             Recording::Open(journal) => journal.record(event),
-            Recording::Held(_, held) if !is_worth_a_capture(&event.body) => held.add(event),
-            Recording::Held(header, held) => {
-                self.recording = match archive.begin(self.uid, &self.label, host, header.clone()) {
-                    Ok(mut journal) => {
-                        held.events().cloned().chain([event]).for_each(|one| journal.record(one));
-                        let file = archive.path().join(&journal.path);
-                        self.say(&format!("found a job of user {}: {}", self.uid, file.display()));
-                        Recording::Open(journal.into())
-                    }
-                    Err(error) => {
-                        terminal::warn(&format!("{} is not recorded: {error:#}", self.label));
-                        Recording::Failed
-                    }
+            Recording::Held(held) => {
+                if !held.add(event) {
+                    return;
                 }
+                self.recording =
+                    match archive.begin(self.uid, &self.label, host, held.header.clone()) {
+                        Ok(mut journal) => {
+                            held.events.events().cloned().for_each(|one| journal.record(one));
+                            let file = archive.path().join(&journal.path);
+                            self.say(&format!(
+                                "found a job of user {}: {}",
+                                self.uid,
+                                file.display()
+                            ));
+                            Recording::Open(journal.into())
+                        }
+                        Err(error) => {
+                            terminal::warn(&format!("{} is not recorded: {error:#}", self.label));
+                            Recording::Failed
+                        }
+                    }
             }
             Recording::Failed => {}
         }
@@ -130,10 +145,22 @@ impl Job {
     }
 }
 
-fn is_worth_a_capture(body: &Body) -> bool {
-    match body {
-        Body::Process(facts) => facts.launcher_rank().is_some() || facts.launcher().is_some(),
-        _ => matches!(body, Body::Socket { .. } | Body::Lookup(_) | Body::Communicator(_)),
+impl Held {
+    /// Returns whether the job is now worth a capture.
+    fn add(&mut self, event: Event) -> bool {
+        let is_worth_it = match &event.body {
+            Body::Process(facts) => {
+                let is_rank = facts.launcher_rank().is_some() || facts.launcher().is_some();
+                self.ranks.remove(&facts.process);
+                self.ranks.extend((is_rank && facts.launch.is_some()).then_some(facts.process));
+                false
+            }
+            // Not at once, since it may be about to become another user's.
+            Body::Tick => !self.ranks.is_empty(),
+            body => matches!(body, Body::Socket { .. } | Body::Lookup(_) | Body::Communicator(_)),
+        };
+        self.events.add(event);
+        is_worth_it
     }
 }
 

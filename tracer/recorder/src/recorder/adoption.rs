@@ -159,7 +159,9 @@ impl Recorder {
         };
         // It may have run a setuid program since it was selected.
         self.client.check(&handle)?;
-        let inherited = self.launch_of(stat.ppid as u32);
+        let uid = handle.status().context(ENDED)?.ruid;
+        let inherited =
+            self.launch_of(stat.ppid as u32).filter(|launch| !self.jobs.is_left_by(*launch, uid));
         let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
         self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
         self.ledgers.iter().for_each(|ledgers| ledgers.adopt(handle.clone()));

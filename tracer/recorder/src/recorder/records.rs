@@ -13,7 +13,7 @@ use crate::proc::Handle;
 use crate::selection::Hint;
 use ranksnoop_capture::wire::nccl;
 use ranksnoop_capture::{
-    Body, Change, Errno, Event, HostTime, Message, Pid, ProcessId, Rendezvous, SocketId,
+    Body, Change, Errno, Event, HostTime, LaunchId, Message, Pid, ProcessId, Rendezvous, SocketId,
 };
 
 /// A flood of records must not keep requests and ticks waiting.
@@ -37,7 +37,12 @@ impl Recorder {
         let (head, record) = parse::record(bytes)?;
         let t = HostTime(head.time);
         match record {
-            Record::Task(task) => self.processes.introduce(&task, events),
+            Record::Task(task) => {
+                if self.jobs.is_left_by(LaunchId(task.launch), task.uid) {
+                    self.adoption.hint(head.pid, Hint::NewUser);
+                }
+                self.processes.introduce(&task, events);
+            }
             Record::Executed => self.adoption.hint(head.pid, Hint::NewProgram),
             Record::Loading => self.note_loading(head.pid, t),
             Record::Signal(signal) => {
