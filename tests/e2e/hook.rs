@@ -31,9 +31,11 @@ fn a_late_subgroup_whose_first_rank_is_missing() {
     let lab = Lab::new(2);
     let mut job = settled(&lab, 4, &["upper_half_without_its_first"]);
     lab.open_gate();
-    lab.wait_for_finding("[rank-missing]");
+    // The lower half has gone on to a collective, which shows who it is that the subgroup lacks.
+    lab.wait_for_finding("[rank-stalled]");
     stop_all(&mut job);
-    lab.report().names_ranks("rank-missing", &["node1"], "rank 2");
+    let report = lab.report();
+    report.names("rank-stalled", &["node1"]).says(&["waited for rank 2", "for the Gloo address"]);
 }
 
 #[test]
