@@ -3,13 +3,14 @@
 //! Messages and states are seen without it. It adds the calls that fail, look-ups, and who accepts
 //! a connection, and those matter while a job starts or makes a group.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
 use ranksnoop_capture::{
-    Body, Change, CommunicatorId, Event, HostTime, LaunchId, Message, NcclChannel, ProcessFacts,
-    ProcessId, TcpState,
+    Body, Change, CommunicatorId, Direction, Event, HostTime, LaunchId, Message, NcclChannel,
+    ProcessFacts, ProcessId, TcpState,
 };
 
 /// It stays for this long after the latest sign of a set-up.
@@ -20,20 +21,38 @@ const RANK_PATIENCE: Duration = Duration::from_secs(30 * 60);
 const LIBRARY_PATIENCE: Duration = Duration::from_secs(120);
 const WEB_PORTS: [u16; 2] = [80, 443];
 
+#[derive(Default)]
 struct Participant {
-    launch: LaunchId,
     /// Until when it is expected to meet others.
     expected: Option<HostTime>,
+    world_size: Option<u32>,
+    is_launcher: bool,
+    has_library: bool,
+    has_nccl: bool,
+    has_connection: bool,
+    gloo_peers: u32,
+    has_nccl_peer: bool,
     /// It has made a collective call, or was connected before the recording.
     trains: bool,
-    is_launcher: bool,
+}
+
+impl Participant {
+    fn has_met(&self) -> bool {
+        // Beside Gloo, NCCL may be set up at its first collective, minutes later.
+        let has_mesh = !self.has_nccl
+            && self.world_size.is_some_and(|size| self.gloo_peers + 1 >= size.max(2));
+        let is_of_unknown_stack = !self.has_library && !self.is_launcher;
+        self.has_nccl_peer || has_mesh || is_of_unknown_stack && self.has_connection
+    }
 }
 
 #[derive(Default)]
 pub struct Demand {
-    processes: HashMap<ProcessId, Participant>,
+    processes: HashMap<ProcessId, (LaunchId, Participant)>,
     communicators: HashMap<CommunicatorId, ProcessId>,
     until: Option<HostTime>,
+    /// Whoever wraps a command has said that it is a job.
+    pub is_wrapped: bool,
 }
 
 impl Demand {
@@ -41,20 +60,40 @@ impl Demand {
         self.until = self.until.max(Some(from + LINGER));
     }
 
+    fn update(&mut self, process: ProcessId, change: impl FnOnce(&mut Participant)) {
+        self.processes.entry(process).and_modify(|(_, one)| change(one));
+    }
+
+    fn expect(&mut self, process: ProcessId, until: HostTime) {
+        self.update(process, |one| one.expected = one.expected.max(Some(until)));
+    }
+
     /// It must be told of each process before anything else about it.
     pub fn note_process(&mut self, facts: &ProcessFacts, t: HostTime) {
         let Some(launch) = facts.launch else { return };
-        let new = Participant { launch, expected: None, trains: false, is_launcher: false };
-        self.processes.entry(facts.process).or_insert(new).is_launcher = facts.launcher().is_some();
-        if facts.launcher_rank().is_some() || facts.launcher().is_some() {
+        let (own, one) =
+            self.processes.entry(facts.process).or_insert((launch, Participant::default()));
+        (*own, one.is_launcher) = (launch, facts.launcher().is_some());
+        one.world_size = facts.launcher_rank().and_then(|(_, size)| size);
+        // Every command of a batch script has a rank, but no others to meet.
+        if self.is_wrapped || one.is_launcher || one.world_size > Some(1) {
             self.expect(facts.process, t + RANK_PATIENCE);
         }
     }
 
-    /// It has, or is loading, a library that trains.
-    pub fn note_library(&mut self, process: ProcessId, t: HostTime, is_wrapped: bool) {
-        self.expect(process, t + if is_wrapped { RANK_PATIENCE } else { LIBRARY_PATIENCE });
+    /// It was found by a sign of training, and may be at any stage.
+    pub fn note_found(&mut self, process: ProcessId, t: HostTime) {
+        self.expect(process, t + LIBRARY_PATIENCE);
         self.linger(t);
+    }
+
+    pub fn note_loading(&mut self, process: ProcessId, t: HostTime) {
+        self.update(process, |one| one.has_library = true);
+        self.note_found(process, t);
+    }
+
+    pub fn note_training(&mut self, process: ProcessId) {
+        self.update(process, |one| one.trains = !one.is_launcher);
     }
 
     pub fn forget(&mut self, process: ProcessId) {
@@ -64,44 +103,58 @@ impl Demand {
 
     /// Takes what goes into the capture.
     pub fn note(&mut self, event: &Event) {
-        let trainer = match &event.body {
-            Body::Socket { change, .. } => return self.note_socket(change, event.t),
+        match &event.body {
+            Body::Socket { change, .. } => self.note_socket(change, event.t),
+            Body::Process(facts) => {
+                let Some(found) = &facts.libraries else { return };
+                self.update(facts.process, |one| {
+                    one.has_nccl = found.nccl.is_some();
+                    one.has_library |= one.has_nccl || found.torch || !found.frameworks.is_empty();
+                });
+            }
             Body::Communicator(made) => {
                 self.communicators.insert(made.communicator, made.process);
-                None
             }
             Body::Ledger(ledger) if !ledger.latest.is_empty() || !ledger.exchanges.is_empty() => {
-                self.communicators.get(&ledger.communicator).copied()
+                if let Some(process) = self.communicators.get(&ledger.communicator) {
+                    self.note_training(*process);
+                }
             }
             Body::Closed { communicator, .. } => {
                 self.communicators.remove(communicator);
-                None
             }
-            _ => None,
-        };
-        trainer.into_iter().for_each(|process| self.note_training(process));
-    }
-
-    pub fn note_training(&mut self, process: ProcessId) {
-        self.processes.entry(process).and_modify(|one| one.trains = !one.is_launcher);
+            _ => {}
+        }
     }
 
     fn note_socket(&mut self, change: &Change, t: HostTime) {
         let Some(process) = change.process() else { return };
-        let Some(participant) = self.processes.get(&process) else { return };
+        let Some((_, one)) = self.processes.get_mut(&process) else { return };
+        let is_web = |remote: &SocketAddr| WEB_PORTS.contains(&remote.port());
         match change {
             Change::Listen { .. } => self.linger(t),
+            Change::Message { message: Message::NcclAddress { .. }, direction, .. } => {
+                one.has_nccl_peer |= *direction == Direction::Received;
+                self.linger(t);
+            }
             Change::Message { message, .. } if opens_set_up(message) => {
+                one.gloo_peers += u32::from(*message == Message::GlooHello);
                 self.expect(process, t + RANK_PATIENCE);
                 self.linger(t);
             }
-            Change::Dial { remote, .. }
-                if participant.expected.is_some() && !WEB_PORTS.contains(&remote.port()) =>
-            {
-                self.expect(process, t + LIBRARY_PATIENCE);
+            Change::Dial { remote, .. } if is_web(remote) => {}
+            Change::Dial { .. } | Change::Accept { .. } => {
+                let (is_first, is_expected) = (!one.has_connection, one.expected.is_some());
+                one.has_connection = true;
+                if is_expected && is_first {
+                    self.linger(t);
+                }
+                if is_expected {
+                    self.expect(process, t + LIBRARY_PATIENCE);
+                }
             }
             Change::Found { state: TcpState::Established, remote: Some(remote), .. }
-                if !WEB_PORTS.contains(&remote.port()) =>
+                if !is_web(remote) =>
             {
                 self.note_training(process);
             }
@@ -109,21 +162,27 @@ impl Demand {
         }
     }
 
-    fn expect(&mut self, process: ProcessId, until: HostTime) {
-        self.processes
-            .entry(process)
-            .and_modify(|one| one.expected = one.expected.max(Some(until)));
-    }
-
     pub fn is_lingering(&self, now: HostTime) -> bool {
         self.until > Some(now)
     }
 
-    /// Whether a launch has a process that is expected to train, and none that does.
+    /// Whether some launch has yet to train, and has a rank that has not met the others, or none
+    /// that has.
     pub fn is_any_starting(&self, now: HostTime) -> bool {
-        let all = || self.processes.values();
-        let started: HashSet<_> = all().filter(|one| one.trains).map(|one| one.launch).collect();
-        all().any(|one| one.expected > Some(now) && !started.contains(&one.launch))
+        let launches_with = |test: fn(&Participant) -> bool| -> HashSet<LaunchId> {
+            self.processes
+                .values()
+                .filter(|(_, one)| test(one))
+                .map(|(launch, _)| *launch)
+                .collect()
+        };
+        let (training, met) =
+            (launches_with(|one| one.trains), launches_with(Participant::has_met));
+        self.processes.values().any(|(launch, one)| {
+            let is_rank = one.has_library && !one.is_launcher;
+            let is_alone = if is_rank { !one.has_met() } else { !met.contains(launch) };
+            one.expected > Some(now) && is_alone && !training.contains(launch)
+        })
     }
 }
 
@@ -189,10 +248,34 @@ mod tests {
     }
 
     #[test]
+    fn a_rank_has_started_once_it_has_met_the_others() {
+        let heard =
+            |message| Change::Message { process: PROCESS, direction: Direction::Received, message };
+        let address = "10.0.0.1:29500".parse().unwrap();
+        let dial = Change::Dial { process: PROCESS, remote: address };
+        let (gloo, nccl) = (heard(Message::GlooHello), heard(Message::NcclAddress { address }));
+        for (has_library, steps) in [
+            (true, vec![dial.clone(), gloo.clone(), gloo]),
+            (true, vec![dial.clone(), nccl]),
+            (false, vec![dial]),
+        ] {
+            let mut demand = with_process(&[("RANK", "1"), ("WORLD_SIZE", "3")]);
+            if has_library {
+                demand.note_loading(PROCESS, at(0));
+            }
+            for step in steps {
+                assert!(demand.is_any_starting(at(60)));
+                tell(&mut demand, 60, step);
+            }
+            assert!(!demand.is_any_starting(at(60)) && demand.is_lingering(at(61)));
+        }
+    }
+
+    #[test]
     fn a_program_that_only_loads_a_library_is_given_up_on_unless_it_dials() {
-        let mut demand = with_process(&[]);
+        let mut demand = with_process(&[("SLURM_PROCID", "0")]);
         assert!(!demand.is_any_starting(at(0)));
-        demand.note_library(PROCESS, at(0), false);
+        demand.note_loading(PROCESS, at(0));
         let dial =
             |address: &str| Change::Dial { process: PROCESS, remote: address.parse().unwrap() };
         tell(&mut demand, 100, dial("10.0.0.1:443"));

@@ -184,7 +184,7 @@ impl Recorder {
             .insert(pid.0, Adopted { launch, leads: inherited.is_none(), started: stat.starttime });
         events.into_iter().for_each(|event| self.admit(event));
         if inherited.is_none() {
-            self.demand.note_library(process, now(), false);
+            self.demand.note_found(process, now());
         }
         self.scope.release_process(process, &mut self.out);
         Ok(process)

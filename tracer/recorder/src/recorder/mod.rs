@@ -149,6 +149,7 @@ impl Recorder {
 
     fn launch(&mut self, pid: Pid, program: String) -> Result<LaunchId> {
         let wrapper = self.client.open(pid)?;
+        self.demand.is_wrapped = true;
         self.demand.linger(now());
         self.hook(true);
         let netns = self.watch(&wrapper).context("cannot list the existing sockets")?;

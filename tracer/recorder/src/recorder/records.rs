@@ -99,7 +99,7 @@ impl Recorder {
             }
             return self.adoption.hint(pid, Hint::TrainingLibrary);
         };
-        self.demand.note_library(process, t, !self.wrappers.is_empty());
+        self.demand.note_loading(process, t);
         // Only that hook tells of the library's code.
         if self.hook(true)
             && let Some((ledgers, process)) =
