@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod addresses;
+mod alerts;
 mod attach;
 mod audit;
 mod bad_input;
@@ -37,6 +38,7 @@ mod ports;
 mod privilege;
 mod probe;
 mod rccl;
+mod recipes;
 mod relays;
 mod schema;
 mod sharing;

@@ -8,7 +8,8 @@ cni=$2/usr/lib/cni
 cd "$3"
 for folder in /run /var/lib /var/log; do mount -t tmpfs none $folder; done
 ip link set lo up
-ip address add 10.9.0.1/32 dev lo
+address=10.9.0.1
+ip address add $address/32 dev lo
 hostname node
 
 mkdir -p image/bin image/etc image/tmp net
@@ -59,20 +60,8 @@ cat >kubelet.yaml <<YAML
  authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow},
  containerRuntimeEndpoint: "unix:///run/containerd/containerd.sock"}
 YAML
-cat >config <<YAML
----
-{apiVersion: v1, kind: Config, current-context: lab, users: [{name: lab, user: {token: lab}}],
- clusters: [{name: lab, cluster: {server: "https://10.9.0.1:6443", insecure-skip-tls-verify: true}}],
- contexts: [{name: lab, context: {cluster: lab, user: lab}}]}
-YAML
-echo lab,lab,1,system:masters >tokens
-openssl genrsa -out key 2048
 
 containerd --config containerd.toml &
-etcd --data-dir /run/etcd --log-level error &
-kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.9.0.1 --cert-dir /run/api \
-    --token-auth-file tokens --service-cluster-ip-range 10.9.2.0/24 --service-account-issuer lab \
-    --service-account-key-file key --service-account-signing-key-file key \
-    --disable-admission-plugins ServiceAccount --kubelet-preferred-address-types InternalIP &
+. ./control_plane.sh
 until ctr --namespace k8s.io images import --snapshotter native image.tar; do sleep 0.5; done
-exec kubelet --config kubelet.yaml --kubeconfig config --node-ip 10.9.0.1
+exec kubelet --config kubelet.yaml --kubeconfig config --node-ip $address

@@ -14,6 +14,13 @@ const GLIBC: &str = "2.28";
 /// zig links against the symbols of any glibc release.
 const TOOLS: [&str; 3] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2", "wheel==0.48.0"];
 const LICENCES: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "tracer-ebpf/LICENSE-GPL2"];
+const SETTINGS: &str = "etc/default/ranksnoop";
+/// What only the .deb has, and where.
+const DEB_FILES: &[(&str, &str)] = &[
+    ("deploy/systemd/ranksnoop.service", "usr/lib/systemd/system/ranksnoop.service"),
+    ("deploy/systemd/ranksnoop.default", SETTINGS),
+    ("deploy/prometheus/alerts.yaml", "usr/share/ranksnoop/alerts.yaml"),
+];
 
 pub fn build(sh: &Shell) -> Result<()> {
     install::debian(sh, &["iproute2", "nftables"])?;
@@ -103,7 +110,7 @@ fn archive(sh: &Shell, binary: &Path, dist: &Path) -> Result<PathBuf> {
     Ok(archive)
 }
 
-fn deb(sh: &Shell, binary: &Path, dist: &Path) -> Result<PathBuf> {
+pub fn deb(sh: &Shell, binary: &Path, dist: &Path) -> Result<PathBuf> {
     let architecture = match ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
@@ -112,6 +119,9 @@ fn deb(sh: &Shell, binary: &Path, dist: &Path) -> Result<PathBuf> {
     let scratch = sh.create_temp_dir()?;
     let root = scratch.path();
     stage(sh, binary, &root.join("usr"))?;
+    for (source, target) in DEB_FILES {
+        cmd!(sh, "install -D --mode=644 {source} {root}/{target}").quiet().run()?;
+    }
     let usage = cmd!(sh, "du --summarize --apparent-size -k {root}").read()?;
     let control = sh
         .read_file("packaging/deb-control")?
@@ -120,7 +130,10 @@ fn deb(sh: &Shell, binary: &Path, dist: &Path) -> Result<PathBuf> {
         .replace("@GLIBC@", GLIBC)
         .replace("@KIBIBYTES@", usage.split('\t').next().unwrap_or_default());
     sh.write_file(root.join("DEBIAN/control"), control)?;
-    cmd!(sh, "chmod 755 {root} {root}/DEBIAN").quiet().run()?;
+    sh.write_file(root.join("DEBIAN/conffiles"), format!("/{SETTINGS}\n"))?;
+    let scripts = sh.read_dir("packaging/deb-scripts")?;
+    cmd!(sh, "install --mode=755 {scripts...} {root}/DEBIAN").quiet().run()?;
+    cmd!(sh, "chmod -R u=rwX,go=rX {root}").quiet().run()?;
     let deb = dist.join(format!("ranksnoop_{VERSION}_{architecture}.deb"));
     // Ubuntu's dpkg-deb defaults to zstd, which Debian 11 cannot unpack.
     cmd!(sh, "dpkg-deb --root-owner-group -Zxz --build {root} {deb}").run()?;

@@ -132,7 +132,7 @@ impl Apt {
 }
 
 /// The Debian mirror that this machine already uses, or `DEBIAN_MIRROR`.
-fn mirror(sh: &Shell) -> Result<String> {
+pub fn mirror(sh: &Shell) -> Result<String> {
     if let Ok(mirror) = sh.var("DEBIAN_MIRROR") {
         return Ok(mirror);
     }

@@ -12,6 +12,7 @@ mod gpu;
 mod guest;
 mod install;
 mod lint;
+mod recipes;
 #[path = "../../tracer-ebpf/source_hash.rs"]
 mod source_hash;
 mod suites;
@@ -67,7 +68,7 @@ enum Task {
     Stacks,
     /// Install PyTorch, NCCL and guest kernels, then run the tests
     Test {
-        /// Add the slow suites: more kernels, more NCCL versions, slow scenarios, Slurm, the GPU check's rehearsal and the accuracy table
+        /// Add the slow suites: more kernels, more NCCL versions, slow scenarios, Slurm, the recipes of deploy/, the GPU check's rehearsal and the accuracy table
         #[arg(long)]
         full: bool,
         /// Arguments for the test programs, such as a name to filter by
@@ -86,7 +87,8 @@ fn main() -> Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
         Task::Accuracy => {
-            suites::scored(&sh, true, &["--skip=guests::".into(), suites::NO_REHEARSAL.into()])
+            let unscored = ["--skip=guests::", suites::NO_RECIPES, suites::NO_REHEARSAL];
+            suites::scored(&sh, true, &unscored.map(String::from))
         }
         Task::Bench { arguments } => bench::run(&sh, &arguments),
         Task::Demo => {

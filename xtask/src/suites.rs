@@ -7,7 +7,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::guest::Flavour;
-use crate::{accuracy, bundle, frameworks, guest, install};
+use crate::{accuracy, bundle, frameworks, guest, install, recipes};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
 pub const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
@@ -58,6 +58,8 @@ const SLOW: &[&str] = &[
 ];
 /// The rehearsal needs a download of 5 GB, so without `--full` an argument must name it.
 pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
+/// The same goes for the recipes, which need a guest's disk and half an hour.
+pub const NO_RECIPES: &str = "--skip=recipes::";
 
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     install::debian(sh, &[PACKAGES, if full { MORE_PACKAGES } else { &[] }].concat())?;
@@ -73,6 +75,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     sh.set_var("RANKSNOOP_TEST_PYTHONS", env::join_paths(pythons(sh, full)?)?);
     sh.set_var("RANKSNOOP_TEST_NAME_SERVICES", name_services(sh)?);
     sh.set_var("RANKSNOOP_TEST_SSHD", sshd(sh)?);
+    sh.set_var("RANKSNOOP_TEST_PROMETHEUS", unpacked(sh, "prometheus", &["prometheus"])?);
     let rehearse = (full || arguments.iter().any(|argument| argument.contains("rehearsal")))
         && !arguments.iter().any(|argument| argument == NO_REHEARSAL);
     if rehearse {
@@ -87,9 +90,16 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     }
     let mut skipped = Vec::from_iter((!rehearse).then_some(NO_REHEARSAL));
     skipped.extend((!all_frameworks).then_some("--skip=frameworks::slow::"));
-    if (full || arguments.iter().any(|argument| argument.contains("kubernetes")))
-        && install::on_path("micromamba")
-    {
+    let is_wanted = |name| full || arguments.iter().any(|argument| argument.contains(name));
+    let try_recipes =
+        is_wanted("recipes") && !arguments.iter().any(|argument| argument == NO_RECIPES);
+    if !try_recipes {
+        eprintln!(
+            "skipped: systemd, podman and privileged pods, which need --full or `-- recipes`"
+        );
+        skipped.push(NO_RECIPES);
+    }
+    if (try_recipes || is_wanted("kubernetes")) && install::on_path("micromamba") {
         sh.set_var("RANKSNOOP_TEST_KUBERNETES", env::join_paths(kubernetes(sh)?)?);
     } else {
         eprintln!("skipped: real Kubernetes, which needs --full and micromamba");
@@ -101,6 +111,9 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     );
     cmd!(sh, "cargo build --locked --package nccl-double --package gpu-check").run()?;
     cmd!(sh, "cargo test --locked --no-run").run()?;
+    if try_recipes {
+        recipes::provide(sh)?;
+    }
     if arguments.is_empty() {
         cmd!(sh, "cargo test --locked --package xtask").run()?;
     }

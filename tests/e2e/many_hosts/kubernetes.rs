@@ -43,7 +43,7 @@ impl Kubernetes {
         let lab = Lab::new(1);
         let (dir, programs) = (lab.path("k8s"), in_tests("programs"));
         lab.sh(0, &format!(
-            "install -d -o 200000 {dir}; cp {programs}/kubernetes.sh {programs}/training_loop.py {dir}"
+            "install -d -o 200000 {dir}; cd {programs}; cp kubernetes.sh control_plane.sh training_loop.py {dir}"
         ));
         let tools = provided("RANKSNOOP_TEST_KUBERNETES");
         let node = Program::python(IN_USER_NAMESPACE)

@@ -122,28 +122,32 @@ impl Guest {
 
     /// The same, with more `parameters` on the kernel's command line.
     pub fn run_with(self, parameters: &str, script: &str) -> String {
+        let emulator = self.emulator(parameters, &format!("( {script} ) 2>&1 | cat; poweroff -f"));
+        let output = sh(self.root.path(), &format!("timeout 1500 {emulator} -m 1024 -nic none"));
+        println!("{}", output.replace('\x1b', ""));
+        output
+    }
+
+    /// A shell command that boots it, with `script` as the end of its first process.
+    pub fn emulator(&self, parameters: &str, script: &str) -> String {
         let init = format!(
             "#!/bin/sh
              /busybox/busybox --install -s /usr/bin; export PATH=/bin:/usr/bin NO_COLOR=1
              mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev
              for module in $(cat /modules/order); do insmod $module 2>/dev/null; done
              hostname guest; ip link set lo up; cd /tmp
-             ( {script} ) 2>&1 | cat
-             poweroff -f\n"
+             {script}\n"
         );
-        fs::write(self.root.path().join("init"), init).unwrap();
+        let root = self.root.path();
+        fs::write(root.join("init"), init).unwrap();
+        sh(root, "chmod 755 . init; find . ! -name initrd | cpio -o -H newc --quiet > initrd");
         let (qemu, console) = Architecture::of(&self.release).machine();
-        let output = sh(
-            self.root.path(),
-            &format!(
-                "chmod 755 . init; find . ! -name initrd | cpio -o -H newc --quiet > initrd
-                 timeout 1500 {qemu} -accel tcg -m 1024 -nic none -nographic -no-reboot \
-                     -kernel {}/boot/vmlinuz-* -initrd initrd -append 'console={console} quiet panic=-1 mitigations=off {parameters}'",
-                self.kernel.display()
-            ),
-        );
-        println!("{}", output.replace('\x1b', ""));
-        output
+        format!(
+            "{qemu} -accel tcg -nographic -no-reboot -kernel {}/boot/vmlinuz-* -initrd {}/initrd \
+             -append 'console={console} quiet panic=-1 mitigations=off {parameters}'",
+            self.kernel.display(),
+            root.display()
+        )
     }
 }
 
