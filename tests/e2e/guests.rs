@@ -78,19 +78,35 @@ const STEPS: &[Step] = &[
             sizes.sort();
             assert_eq!(sizes, [1, 2]);
             assert!(!report.json.to_string().contains(":8080"));
-            says(output, &["attached to 3 processes", "table `inet wall`", "\nstatus 1"]); }, },
-Step {
- name: "attach --cgroup",
- script: "mount -t cgroup2 cgroup /sys/fs/cgroup; mkdir -p /sys/fs/cgroup/job/task
+            says(output, &["attached to 3 processes", "table `inet wall`", "\nstatus 1"]);
+        },
+    },
+    Step {
+        name: "attach --cgroup",
+        script: "mount -t cgroup2 cgroup /sys/fs/cgroup; mkdir -p /sys/fs/cgroup/job/task
                  RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29900 \
                      ranksnoop internal act gloo-rank 1 127.0.0.1:29900 >/dev/null 2>&1 &
                  echo $! >/sys/fs/cgroup/job/task/cgroup.procs
                  ranksnoop attach --cgroup /job --duration 12 --format json",
- check: |output| {
-   assert_eq!(report_in(output).column("findings", "code"), ["no-listener"]);
-   says(output, &["attached to 1 process;", "127.0.0.1:29900"]);
- },
-},
+        check: |output| {
+            assert_eq!(report_in(output).column("findings", "code"), ["no-listener"]);
+            says(output, &["attached to 1 process;", "127.0.0.1:29900"]);
+        },
+    },
+    Step {
+        name: "watch",
+        script: "chmod 755 .; mkfifo ready
+                 ranksnoop internal act bind 0.0.0.0:29400 >ready & read line <ready
+                 ranksnoop watch --dir captures --ready started >log 2>&1 &
+                 until [ -e started ] || ! kill -0 $!; do sleep 1; done
+                 SLURM_JOB_ID=7 RANK=0 WORLD_SIZE=2 MASTER_PORT=29400 \
+                     sh -c 'sleep 5; exec ranksnoop internal act gloo-rank 0 127.0.0.1:29400'
+                 until grep -q 'slurm-7. ended' log || ! kill -0 $!; do sleep 1; done
+                 kill $!; wait $!; cat log",
+        check: |output| {
+            says(output, &["[slurm-7] error[port-in-use]", "bound to 0.0.0.0:29400, without"]);
+        },
+    },
 ];
 
 #[track_caller]
