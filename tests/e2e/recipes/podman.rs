@@ -29,6 +29,7 @@ impl Job<'_> {
         let report = self.node.report(&self.captures(), "connected to its peers");
         report.is_quiet();
         assert_eq!(report.column("ranks", "host"), hosts);
+        assert_eq!(report.column("ranks", "job"), ["ranksnoop"; 2]);
         let journal = self.node.journal("--unit ranksnoop");
         assert!(!journal.contains("error[") && !journal.contains("warning["), "{journal}");
     }

@@ -57,7 +57,7 @@ fn the_unit_explains_a_job_that_nobody_wrapped_and_loses_no_evidence() {
             ))
         };
         let own = report_as(4242);
-        assert!(own.contains("Xid 79") && !own.contains("ends early"));
+        assert!(own.contains("Roll call") && !own.contains("ends early"));
         assert!(report_as(4243).contains("Permission denied"));
     }
 }

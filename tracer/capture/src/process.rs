@@ -112,6 +112,12 @@ pub struct Threads {
 }
 
 impl ProcessFacts {
+    /// What a job is called after.
+    pub fn program(&self) -> &str {
+        let file = self.executable.as_deref().and_then(|path| path.rsplit('/').next());
+        self.script.as_deref().or(file).unwrap_or(&self.name)
+    }
+
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.environment.as_ref()?.get(name).map(String::as_str)
     }

@@ -13,6 +13,7 @@ use ranksnoop_capture::{LaunchId, Netns, ProcessFacts};
 /// For its sockets to close, after its last process.
 pub const AFTERMATH: Duration = Duration::from_secs(2);
 const LONGEST_LABEL: usize = 96;
+const CONTAINER_ID_DIGITS: usize = 64;
 
 #[derive(Debug, PartialEq)]
 enum Place {
@@ -100,10 +101,12 @@ impl Place {
             Self::Cgroup(path) => {
                 // crun puts a container in a leaf of this name.
                 let says_nothing = |name: &&str| ["", "..", "container"].contains(name);
-                format!(
-                    "cgroup-{}",
-                    path.rsplit('/').find(|name| !says_nothing(name)).unwrap_or("root")
-                )
+                let name = path.rsplit('/').find(|name| !says_nothing(name)).unwrap_or("root");
+                // As `docker ps` shortens a container's id.
+                match name.split(['-', '.']).find(|part| part.len() == CONTAINER_ID_DIGITS) {
+                    Some(id) => format!("cgroup-{}", name.replace(id, &format!("{id:.12}"))),
+                    None => format!("cgroup-{name}"),
+                }
             }
         };
         let plain = |c: char| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' };
@@ -158,6 +161,7 @@ mod tests {
     fn a_job_is_labelled_by_its_slurm_job_its_pod_or_its_cgroup() {
         let pod =
             "7 6 8:1 /var/lib/kubelet/pods/0d3f61aa-77c1-4e0b/etc-hosts /etc/hosts rw - ext4 a rw";
+        let container = format!("0::/machine.slice/libpod-{}.scope/container", "3e".repeat(32));
         for (cgroups, mounts, variable, host, expected) in [
             (
                 "0::/system.slice/slurmstepd.scope/job_41/step_0/user",
@@ -170,13 +174,7 @@ mod tests {
             ("0::/system.slice/slurmd.service", "", Some("43"), "n", "slurm-43"),
             ("0::/../kubepods/burstable", pod, None, "train-0", "pod-train-0-0d3f61aa"),
             ("0::/", pod, None, "../a\n\"b", "pod-.._a__b-0d3f61aa"),
-            (
-                "0::/machine.slice/libpod-3e.scope/container",
-                "",
-                None,
-                "n",
-                "cgroup-libpod-3e.scope",
-            ),
+            (&container, "", None, "n", "cgroup-libpod-3e3e3e3e3e3e.scope"),
             ("2:cpu:/docker/9f\n0::/", "", None, "n", "cgroup-9f"),
             ("0::/batch/job_5", "", Some("../7"), "n", "cgroup-job_5"),
             ("0::/", "", None, "n", "cgroup-root"),

@@ -1,5 +1,6 @@
 //! The verdict and its one line. `clean` must be earned: the job succeeded, or was still moving.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -8,6 +9,7 @@ use serde::Serialize;
 use crate::durations::{LATE, NOTICEABLE};
 use crate::model::{Ending, JobRef, Model, Moment, ProcessRef, Progress, Request};
 use crate::rules::words;
+use ranksnoop_capture::Rank;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -172,6 +174,10 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
         .filter(|wait| wait.lasted(model) >= LATE)
     {
         format!("{}, while other ranks went on", wait.describe(model))
+    } else if let Some((process, rank)) = rank_of_silent_job(model, jobs) {
+        let (job, host) = (model.job_of(process), &model[model[process].host].name);
+        let job = job.map_or("", |job| &model[job].name);
+        format!("rank {rank} of {job} on {host} is running, and has not tried to reach the others")
     } else if model.cut_off || jobs.iter().any(|(job, _)| start_up_has_gaps(model, *job)) {
         "no fault was seen, but the recording is incomplete".into()
     } else {
@@ -184,6 +190,24 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
         return (Verdict::Clean, format!("{started}{}", moving.unwrap_or_default()));
     };
     (Verdict::Inconclusive, doubt)
+}
+
+/// One job's health says nothing of another that has yet to open a socket. A pod's other programs
+/// have its rank's variables too, and so the place must be one that no rank on that host holds.
+fn rank_of_silent_job(model: &Model, jobs: &[(JobRef, Fate)]) -> Option<(ProcessRef, Rank)> {
+    let place = |key: ProcessRef| {
+        let process = &model[key];
+        Some((process.host, process.given_rank()?, process.facts.meeting_place()))
+    };
+    let ranks = jobs.iter().flat_map(|(job, _)| &model[*job].ranks);
+    let held: HashSet<_> = ranks.filter_map(|rank| place(*rank)).collect();
+    let silent = model.job_refs().filter(|job| jobs.iter().all(|(other, _)| other != job));
+    silent.flat_map(|job| &model[job].processes).find_map(|key| {
+        let (process, own @ (_, (rank, size), _)) = (&model[*key], place(*key)?);
+        let trains = process.has_torch() || process.nccl().is_some();
+        (trains && size > Some(1) && process.exit.is_none() && !held.contains(&own))
+            .then_some((*key, rank))
+    })
 }
 
 fn start_up_has_gaps(model: &Model, job: JobRef) -> bool {
@@ -204,5 +228,40 @@ fn stragglers(model: &Model, job: JobRef) -> String {
         String::new()
     } else {
         format!(": {} did not connect to all peers", words::ranks(ranks.into_keys()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Verdict;
+    use crate::report::Report;
+    use crate::scene::Scene;
+
+    #[test]
+    fn a_healthy_job_does_not_vouch_for_one_that_has_opened_no_socket() {
+        for (port, has_torch, expected) in [
+            ("29600", true, Verdict::Inconclusive),
+            ("29600", false, Verdict::Clean),
+            ("29500", true, Verdict::Clean),
+        ] {
+            let mut scene = Scene::new(1);
+            let (ranks, _) = scene.gloo(2);
+            ranks.into_iter().for_each(|rank| scene.exit(rank, 0));
+            scene.event(0, json!({"event": "launch-end", "launch": 1, "status": {"code": 0}}));
+            scene.wait(60);
+            scene.event(0, json!({"event": "launch", "launch": 2, "program": "b.py", "netns": 1}));
+            let other = scene.rank(0, 1, 2);
+            let environment = json!({"MASTER_PORT": port});
+            let libraries = json!({"torch": has_torch});
+            scene.describe(
+                other,
+                json!({"launch": 2, "environment": environment, "libraries": libraries}),
+            );
+            scene.wait(60);
+            let report = Report::of(&scene.left_running());
+            assert_eq!(report.verdict, expected, "{}", report.summary);
+        }
     }
 }

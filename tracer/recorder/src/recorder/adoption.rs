@@ -168,12 +168,7 @@ impl Recorder {
         let (mut events, living) = (Vec::new(), self.living_launches());
         let process = self.processes.adopt(&handle, launch, &mut events);
         if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
-            let file = facts.executable.as_deref().and_then(|path| path.rsplit('/').next());
-            self.new_launch(
-                facts.script.as_deref().or(file).unwrap_or(&facts.name).into(),
-                netns,
-                true,
-            );
+            self.new_launch(facts.program().into(), netns, true);
             if let (Hooks::Watch, Some(watched)) = (self.hooks, self.watched.get(&netns)) {
                 let origin = Origin::of(&handle, facts, watched.host_name());
                 self.found.push(self.jobs.add(launch, origin, &living));

@@ -83,6 +83,6 @@ pub fn gloo(rank: u32, master: SocketAddr) -> Result<()> {
     let mut theirs = &store.get(&format!("0/{}", 1 - rank))?[..];
     read_sized(&mut theirs)?;
     let peer = sockaddr(&read_sized(&mut theirs)?).context("no address")?;
-    let _pair = if own.ip() > peer.ip() { TcpStream::connect(peer)? } else { listener.accept()?.0 };
+    let _pair = if own > peer { TcpStream::connect(peer)? } else { listener.accept()?.0 };
     wait_for_ever()
 }

@@ -27,6 +27,7 @@ pub fn read(captures: &[&Capture]) -> Model {
             clock,
             own_hosts: Vec::new(),
             launches: HashMap::new(),
+            leaders: HashMap::new(),
             processes: HashMap::new(),
             sockets: HashMap::new(),
             handles: HashMap::new(),
@@ -130,6 +131,7 @@ struct Reader<'a, 'c> {
     clock: Clock,
     own_hosts: Vec<HostRef>,
     launches: HashMap<LaunchId, LaunchRef>,
+    leaders: HashMap<LaunchRef, ProcessRef>,
     processes: HashMap<ProcessId, ProcessRef>,
     sockets: HashMap<SocketId, SocketRef>,
     traffic: BTreeMap<(Netns, IpAddr, IpAddr), (Moment, &'c Traffic)>,
@@ -254,6 +256,15 @@ impl<'c> Reader<'_, 'c> {
         let launch = facts.launch.and_then(|launch| self.launches.get(&launch)).copied();
         let next = ProcessRef(self.model.processes.len());
         let key = *self.processes.entry(facts.process).or_insert(next);
+        // It may have been found as a container's shell, which then became the job.
+        if let Some(launch) = launch.filter(|launch| self.model[*launch].attached)
+            && *self.leaders.entry(launch).or_insert(key) == key
+            && key != next
+            && self.model[key].facts.program() != facts.program()
+            && facts.executable.is_some()
+        {
+            self.model[launch].program = facts.program().into();
+        }
         if key != next {
             let process = &mut self.model[key];
             (process.facts, process.host, process.launch) = (facts.clone(), host, launch);
