@@ -293,3 +293,34 @@ fn a_host_that_is_down_is_no_firewall() {
     lab.run(1, Program::train(1, 2, &[]).env("TRAIN_TIMEOUT", 4)).fails();
     lab.report().is_quiet().says(&["the host is down"]);
 }
+
+#[test]
+fn a_firewall_that_keeps_a_host_from_itself_and_one_that_lets_loopback_in() {
+    let lab = Lab::new(1);
+    let rules = |first: &str| {
+        format!(
+            "flush ruleset\ntable inet fw {{ chain wall {{ type filter hook input priority 0; policy drop
+                 meta l4proto != tcp accept; ct state established accept; {first}\n}}\n}}"
+        )
+    };
+    for master in ["127.0.0.1", MASTER] {
+        let job = || {
+            [0, 1].map(|rank| lab.run(0, Program::train(rank, 2, &[]).env("MASTER_ADDR", master)))
+        };
+        load(&lab, 0, "nft -f -", &rules("iifname eth0 accept"));
+        let mut ranks = job();
+        lab.wait_for_finding(&format!("error[{CODE}]"));
+        stop_all(&mut ranks);
+        let report = lab.report();
+        report.names(CODE, &["node0"]).is("proven").says(&["its own firewall", "`policy drop;`"]);
+        if master == MASTER {
+            lab.sh(0, &report.command());
+        } else {
+            load(&lab, 0, "nft -f -", &rules("iifname lo accept"));
+        }
+        lab.forget_captures();
+        job().iter_mut().for_each(|rank| _ = rank.succeeds());
+        lab.report().is_clean();
+        lab.forget_captures();
+    }
+}

@@ -83,7 +83,7 @@ fn watch_tells_faults_from_healthy_jobs_on_bridged_and_on_host_networking() {
     ));
     node.wait_for("error[firewall-blocked]", || node.sh("podman logs watch"));
     let attach =
-        "ranksnoop attach --pid $(podman inspect -f '{{.State.Pid}}' job5004-1) --duration 20";
+        "ranksnoop attach --pid $(podman inspect -f '{{.State.Pid}}' job5004-0) --duration 20";
     assert!(
         node.sh(&format!("{attach} --dir /tmp/attached || true"))
             .contains("error[firewall-blocked]")

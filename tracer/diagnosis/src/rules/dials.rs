@@ -59,12 +59,8 @@ pub fn in_vain(model: &Model) -> Vec<Attempt<'_>> {
         let (host, ip) = (one.socket.host, one.target.ip());
         let serves = |listener: &&Socket| {
             let own = listener.local.ip();
-            // The SYN is sent again while there is no answer, so a listener may come after the first.
-            let came_meanwhile = one.errno.is_none()
-                && listener.opened > one.dialled
-                && listener.opened < one.dialled + one.waited;
             listener.host != host
-                && (listener.listens_at(one.dialled) || came_meanwhile)
+                && one.could_reach(listener)
                 && (own == ip
                     || listener.covers(own, ip)
                         && model[listener.host].interface_with(ip).is_some())
@@ -129,6 +125,14 @@ impl Attempt<'_> {
         }
     }
 
+    /// The SYN is sent again while there is no answer, so a listener may come after the first.
+    pub fn could_reach(&self, listener: &Socket) -> bool {
+        let came_meanwhile = self.errno.is_none()
+            && listener.opened > self.dialled
+            && listener.opened < self.dialled + self.waited;
+        listener.listens_at(self.dialled) || came_meanwhile
+    }
+
     /// Whether what came back, if anything, is what a firewall that drops or rejects gives.
     pub fn looks_filtered(&self) -> bool {
         match self.errno {
@@ -147,7 +151,7 @@ impl Attempt<'_> {
     pub fn dead_end<'m>(&self, model: &'m Model) -> Option<&'m Interface> {
         let (near, far, ip) =
             (&model[self.socket.host], &model[self.listener?.host], self.target.ip());
-        let interface = far.interface_with(ip)?;
+        let interface = far.interface_with(ip).filter(|_| !std::ptr::eq(near, far))?;
         let private = matches!(
             interface.link.kind.as_deref(),
             Some("bridge" | "tun" | "wireguard" | "veth" | "dummy")

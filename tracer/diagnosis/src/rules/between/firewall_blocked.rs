@@ -21,7 +21,8 @@ rule! {
     /// Without such a connection it takes a rule that stops it. The SYN is followed through the
     /// dialler's and the listener's rules. It is `proven` when it reaches and matches a rule or policy
     /// for certain, and the dialler saw what that gives: silence for a drop, an error for a reject. It
-    /// is `likely` when a rule on the way cannot be evaluated, or both hosts let the SYN pass.
+    /// is `likely` when a rule on the way cannot be evaluated, or both hosts let the SYN pass. Within
+    /// one host it takes the job's listener and a rule that is proven.
     ///
     /// **Fix.** Allow TCP between the job's hosts on the whole ephemeral range and the master's port.
     /// The finding gives the command for firewalld, ufw, nft or iptables.
@@ -40,12 +41,26 @@ fn check(model: &Model) -> Vec<Finding> {
             || one.listener.is_some()
             || to_peer
     };
-    let attempts = dials::in_vain(model).into_iter().filter(|one| {
-        is_the_jobs(one) && one.looks_filtered() && !model[one.socket.host].has(one.target.ip())
+    let attempts = dials::in_vain(model).into_iter().filter_map(|one| {
+        let is_within_host = model[one.socket.host].has(one.target.ip());
+        let one = if is_within_host { stopped_within_host(model, one)? } else { one };
+        (is_the_jobs(&one) && one.looks_filtered()).then_some(one)
     });
     let first =
         |(_, attempts): (_, Vec<Attempt>)| attempts.iter().find_map(|one| finding(model, one));
     by_job(attempts.map(|one| (one.job, one))).filter_map(first).collect()
+}
+
+/// The attempt with its listener, if that is the job's own and a rule keeps the two apart.
+fn stopped_within_host<'a>(model: &'a Model, attempt: Attempt<'a>) -> Option<Attempt<'a>> {
+    let is_masters = model[attempt.owner].is_told_to_meet_at(attempt.target.port());
+    let listener = model.listeners_at(attempt.socket.host, attempt.target).find(|listener| {
+        (is_masters || model.job_of_socket(listener) == Some(attempt.job))
+            && attempt.could_reach(listener)
+    })?;
+    let attempt = Attempt { listener: Some(listener), ..attempt };
+    let is_proven = Path::of(model, &attempt).sides().any(Side::is_proven);
+    is_proven.then_some(attempt)
 }
 
 fn finding(model: &Model, attempt: &Attempt) -> Option<Finding> {
@@ -74,7 +89,7 @@ fn finding(model: &Model, attempt: &Attempt) -> Option<Finding> {
     let is_up = attempt.errno.is_some()
         || far_host.is_some_and(|host| model[host].watched_until > dialled)
         || working.is_some_and(|socket| socket.last_alive() + RECOVERY >= dialled);
-    let although = if path.near.is_proven() {
+    let although = if path.near.is_proven() || far_host == Some(dial.host) {
         "because its own firewall forbids it"
     } else if is_up {
         "although that host is up"

@@ -39,17 +39,19 @@ impl<'a> Path<'a> {
     pub fn of(model: &'a Model, attempt: &Attempt) -> Self {
         let (host, local) = (attempt.socket.host, attempt.socket.local);
         let source = (!local.ip().is_unspecified()).then_some(local);
-        let syn = Syn::new(&model[host], Way::Out, source, attempt.target);
+        let is_looped = model[host].has(attempt.target.ip());
+        let syn = Syn::new(&model[host], Way::Out, source, attempt.target).looped_if(is_looped);
         let near = Side::of(attempt, host, syn);
         let far = match attempt.far_place(model) {
-            Place::Host(far) if far != host && !near.is_proven() => {
+            Place::Host(far) if !near.is_proven() => {
                 let sent = near.walk.as_ref().map(|walk| &walk.syn);
-                let source: Option<SocketAddr> = if attempt.is_behind_nat {
+                let source: Option<SocketAddr> = if attempt.is_behind_nat && far != host {
                     None
                 } else {
                     sent.map_or(source, |syn| syn.source)
                 };
-                let mut syn = Syn::new(&model[far], Way::In, source, attempt.target);
+                let mut syn =
+                    Syn::new(&model[far], Way::In, source, attempt.target).looped_if(far == host);
                 syn.destination = sent.map_or(syn.destination, |syn| syn.destination);
                 Some(Side::of(attempt, far, syn))
             }

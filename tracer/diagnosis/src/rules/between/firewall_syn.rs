@@ -8,6 +8,8 @@ use crate::model::Host;
 use ranksnoop_capture::Prefix;
 use ranksnoop_capture::firewall::{Condition, CtState, End};
 
+const LOOPBACK: &str = "lo";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
     Out,
@@ -49,6 +51,11 @@ impl<'a> Syn<'a> {
         }
     }
 
+    /// Whichever of its own addresses a host dials, the SYN leaves and arrives by loopback.
+    pub fn looped_if(self, is_looped: bool) -> Self {
+        if is_looped { Self { interfaces: vec![LOOPBACK], ..self } } else { self }
+    }
+
     pub fn meets(&self, condition: &Condition) -> Option<bool> {
         let address = |end: &End| if *end == End::Source { self.source } else { self.destination };
         match condition {
@@ -75,6 +82,7 @@ impl<'a> Syn<'a> {
                 self.on_every_interface(|name| among.iter().any(|listed| listed == name))
             }
             Condition::Local { end } => Some(self.host.has(address(end)?.ip())),
+            Condition::ReversePath if self.interfaces == [LOOPBACK] => Some(true),
             Condition::ReversePath if self.way == Way::In => {
                 let back = self.host.route_to(self.source?.ip())?;
                 self.on_every_interface(|name| name == back)
