@@ -92,7 +92,8 @@ fn watch_tells_faults_from_healthy_jobs_on_bridged_and_on_host_networking() {
         "podman rm --all --force --time 0
          podman run --privileged {IMAGE} ranksnoop run --dir /tmp -- sh -c \
              'mkfifo /tmp/bound; ranksnoop internal act bind 0.0.0.0:29500 >/tmp/bound & read ready </tmp/bound
-              RANK=0 WORLD_SIZE=2 ranksnoop internal act gloo-rank 0 127.0.0.1:29500; kill $!' || true"
+              RANK=0 WORLD_SIZE=2 MASTER_PORT=29500 ranksnoop internal act gloo-rank 0 127.0.0.1:29500
+              status=$?; kill $!; exit $status' || true"
     ));
     assert!(wrapped.contains("error[port-in-use]"));
 }
