@@ -79,7 +79,8 @@ fn watch_tells_faults_from_healthy_jobs_on_bridged_and_on_host_networking() {
 
     // The other ways in docs/clusters.md, on the job that still hangs.
     node.sh(&format!(
-        "systemctl stop ranksnoop; podman run --detach --name watch --privileged --pid host {IMAGE}"
+        "systemctl stop ranksnoop
+         podman run --detach --name watch --log-driver k8s-file --privileged --pid host {IMAGE}"
     ));
     node.wait_for("error[firewall-blocked]", || node.sh("podman logs watch"));
     let attach =

@@ -3,6 +3,7 @@
 use std::ffi::CString;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::unistd::{self, Gid, Uid, User};
 
 /// The group of a user who is in no user database.
@@ -18,7 +19,8 @@ pub struct Account {
 
 impl Account {
     pub fn with_uid(uid: Uid) -> Result<Self> {
-        let entry = User::from_uid(uid).with_context(|| format!("cannot look up user {uid}"))?;
+        let entry =
+            found(User::from_uid(uid)).with_context(|| format!("cannot look up user {uid}"))?;
         Ok(Self { uid, gid: entry.as_ref().map_or(NO_GROUP, |entry| entry.gid), entry })
     }
 
@@ -26,9 +28,19 @@ impl Account {
         let text = name_or_uid.trim();
         let uid = match text.parse() {
             Ok(number) if number != u32::MAX => Uid::from_raw(number),
-            _ => User::from_name(text)?.context("there is no such user. Give a name or a uid")?.uid,
+            _ => return Self::named(text)?.context("there is no such user. Give a name or a uid"),
         };
         Self::with_uid(uid)
+    }
+
+    pub fn named(name: &str) -> Result<Option<Self>> {
+        let entry =
+            found(User::from_name(name)).with_context(|| format!("cannot look up user {name}"))?;
+        Ok(entry.map(|entry| Self { uid: entry.uid, gid: entry.gid, entry: Some(entry) }))
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.entry.is_some()
     }
 
     /// Gives up root for good. The user cannot debug this process afterwards.
@@ -55,4 +67,9 @@ impl Account {
         }
         Ok(())
     }
+}
+
+/// A minimal image has no /etc/passwd, and so no users.
+fn found(entry: nix::Result<Option<User>>) -> nix::Result<Option<User>> {
+    if entry == Err(Errno::ENOENT) { Ok(None) } else { entry }
 }

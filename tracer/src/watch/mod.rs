@@ -14,7 +14,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
 
 use self::archive::Archive;
 use self::node::Node;
@@ -75,14 +75,15 @@ impl Watcher {
 }
 
 fn own_account() -> Result<Account> {
-    if let Some(user) = User::from_name(ACCOUNT)? {
-        return Account::with_uid(user.uid);
+    if let Some(account) = Account::named(ACCOUNT)? {
+        return Ok(account);
     }
+    let spare = Account::with_uid(SPARE_UID)?;
     ensure!(
-        User::from_uid(SPARE_UID)?.is_none(),
+        !spare.is_listed(),
         "watch needs an account of its own. Make one with `useradd --system {ACCOUNT}`"
     );
-    Account::with_uid(SPARE_UID)
+    Ok(spare)
 }
 
 fn notify_systemd() -> std::io::Result<()> {
