@@ -64,8 +64,7 @@ impl Kernel {
         preflight::btf()?;
         let kernel = Self::attach(setup, user).map_err(|error| anyhow!(explain(&error)));
         // Parsing the kernel's types takes several times the memory that recording does.
-        // SAFETY: the call only gives free memory back.
-        unsafe { libc::malloc_trim(0) };
+        crate::release_free_memory();
         kernel
     }
 

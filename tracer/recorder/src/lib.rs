@@ -60,3 +60,9 @@ fn read_clock(clock: ClockId) -> u64 {
 pub fn now() -> HostTime {
     HostTime(read_clock(ClockId::CLOCK_MONOTONIC))
 }
+
+/// The allocator keeps what a peak needed.
+pub fn release_free_memory() {
+    // SAFETY: the call only gives free memory back.
+    unsafe { libc::malloc_trim(0) };
+}

@@ -62,7 +62,7 @@ struct Trail {
     established: Option<HostTime>,
     gone: Option<HostTime>,
     released: bool,
-    held: Vec<Event>,
+    held: Vec<Rc<Event>>,
     holds: Vec<Interest>,
 }
 
@@ -73,10 +73,10 @@ struct Member {
     parent: Option<ProcessId>,
     exited: Option<HostTime>,
     released: bool,
-    held: Vec<Event>,
+    held: Vec<Rc<Event>>,
 }
 
-/// A clone shares the history so far.
+/// A clone shares the history so far, and the events that both are given.
 #[derive(Clone, Default)]
 pub struct Scope {
     held: BTreeMap<SocketId, Rc<Trail>>,
@@ -89,7 +89,8 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn admit(&mut self, event: Event, out: &mut Vec<Event>) {
+    pub fn admit(&mut self, event: impl Into<Rc<Event>>, out: &mut Vec<Event>) {
+        let event = event.into();
         match &event.body {
             Body::Process(facts) => {
                 let (process, at_once) = (facts.process, matters_without_sockets(facts));
@@ -105,14 +106,18 @@ impl Scope {
             Body::Exit { process, .. } => {
                 let Some(member) = self.members.get_mut(process) else { return };
                 member.exited = Some(event.t);
-                if member.released { out } else { &mut member.held }.push(event);
+                if member.released {
+                    out.push(Rc::unwrap_or_clone(event))
+                } else {
+                    member.held.push(event)
+                }
             }
             Body::Signal { process, .. }
             | Body::Probed { process, .. }
             | Body::Activity(Activity { process, .. }) => {
                 let Some(member) = self.members.get_mut(process) else { return };
                 if member.released {
-                    out.push(event);
+                    out.push(Rc::unwrap_or_clone(event));
                 } else if member.held.len() < MOST_HELD_EVENTS {
                     member.held.push(event);
                 }
@@ -120,21 +125,21 @@ impl Scope {
             Body::Socket { socket, .. } => self.admit_socket(*socket, event, out),
             Body::NoDescriptor { process, .. } | Body::Lookup(Lookup { process, .. }) => {
                 self.release_process(*process, out);
-                out.push(event);
+                out.push(Rc::unwrap_or_clone(event));
             }
             Body::Communicator(made) => {
                 self.release_process(made.process, out);
-                out.push(event);
+                out.push(Rc::unwrap_or_clone(event));
             }
-            _ => out.push(event),
+            _ => out.push(Rc::unwrap_or_clone(event)),
         }
     }
 
-    fn admit_socket(&mut self, socket: SocketId, event: Event, out: &mut Vec<Event>) {
+    fn admit_socket(&mut self, socket: SocketId, event: Rc<Event>, out: &mut Vec<Event>) {
         let Body::Socket { change, .. } = &event.body else { return };
         // Most events are these, and they make nothing else relevant.
         if matches!(change, Change::State { .. }) && self.job_owner(socket).is_some() {
-            return out.push(event);
+            return out.push(Rc::unwrap_or_clone(event));
         }
         let known = self.released.remove(&socket).or_else(|| self.held.remove(&socket));
         let opens = matches!(change, Change::Open { .. });
@@ -319,7 +324,7 @@ impl Scope {
                     interests.extend(ports.map(|port| Interest::Listener(netns, port)));
                 }
             }
-            out.push(event);
+            out.push(Rc::unwrap_or_clone(event));
         }
         for interest in interests {
             if !trail.holds.contains(&interest) {
@@ -355,7 +360,7 @@ impl Scope {
     /// Releases the process and, within the job, its ancestors.
     pub fn release_process(&mut self, process: ProcessId, out: &mut Vec<Event>) {
         let Some(member) = self.members.get_mut(&process) else { return };
-        out.append(&mut member.held);
+        out.extend(member.held.drain(..).map(Rc::unwrap_or_clone));
         let parent = member.parent;
         if !std::mem::replace(&mut member.released, true) && self.in_job(parent) {
             parent.into_iter().for_each(|parent| self.release_process(parent, out));

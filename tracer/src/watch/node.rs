@@ -1,6 +1,7 @@
 //! The jobs on this node, as the recorder tells of them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
 use super::archive::Archive;
 use super::job::Job;
@@ -8,8 +9,8 @@ use super::metrics::Metrics;
 use super::publisher::Publisher;
 use super::share::Share;
 use ranksnoop_capture::{Body, Event, Netns};
-use ranksnoop_recorder::now;
 use ranksnoop_recorder::protocol::{JobId, JobNews, Reply};
+use ranksnoop_recorder::{now, release_free_memory};
 
 pub struct Node {
     name: String,
@@ -21,17 +22,20 @@ pub struct Node {
     hosts: HashMap<Netns, Event>,
     metrics: Metrics,
     metrics_file: Option<Publisher>,
+    /// A job has ended since the last tick.
+    has_freed: bool,
 }
 
 impl Node {
     pub fn new(name: String, archive: Archive, metrics_file: Option<Publisher>) -> Self {
-        let (jobs, background, hosts) = Default::default();
-        Self { name, archive, jobs, background, hosts, metrics: Metrics::new(now()), metrics_file }
+        let (jobs, background, hosts, has_freed) = Default::default();
+        let metrics = Metrics::new(now());
+        Self { name, archive, jobs, background, hosts, metrics, metrics_file, has_freed }
     }
 
     pub fn take(&mut self, reply: Reply) {
         match reply {
-            Reply::Event(event) => self.record(event),
+            Reply::Event(event) => self.record(event.into()),
             Reply::Job(JobNews::Launch { launch, job, uid, label }) => {
                 let new = || (self.background.clone(), Job::new(uid, label));
                 self.jobs.entry(job).or_insert_with(new).0.add_launch(launch);
@@ -46,7 +50,7 @@ impl Node {
         }
     }
 
-    fn record(&mut self, event: Event) {
+    fn record(&mut self, event: Rc<Event>) {
         self.metrics.note(&event);
         let mut own = Vec::new();
         for (share, job) in self.jobs.values_mut() {
@@ -55,7 +59,7 @@ impl Node {
         }
         self.background.admit(&event, &self.hosts, &mut own);
         match &event.body {
-            Body::Host(facts) => drop(self.hosts.insert(facts.netns, event)),
+            Body::Host(facts) => drop(self.hosts.insert(facts.netns, Event::clone(&event))),
             Body::Tick => self.tick(),
             _ => {}
         }
@@ -64,6 +68,9 @@ impl Node {
     fn tick(&mut self) {
         self.jobs.values_mut().for_each(|(_, job)| job.tick(&mut self.metrics));
         self.archive.trim();
+        if std::mem::take(&mut self.has_freed) {
+            release_free_memory();
+        }
         self.publish();
     }
 
@@ -76,6 +83,7 @@ impl Node {
     fn close(&mut self, job: JobId) {
         if let Some((_, job)) = self.jobs.remove(&job) {
             job.conclude(&mut self.archive, &mut self.metrics);
+            self.has_freed = true;
         }
     }
 

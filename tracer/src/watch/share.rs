@@ -4,6 +4,7 @@
 //! sockets that touch this job, and never their settings, messages, look-ups, calls or stacks.
 
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 use ranksnoop_capture::{
     Activity, Body, Change, CommunicatorId, Event, LaunchId, Lookup, Netns, ProcessFacts,
@@ -28,11 +29,16 @@ impl Share {
     }
 
     /// `hosts` are the latest facts about each namespace before this event.
-    pub fn admit(&mut self, event: &Event, hosts: &HashMap<Netns, Event>, out: &mut Vec<Event>) {
+    pub fn admit(
+        &mut self,
+        event: &Rc<Event>,
+        hosts: &HashMap<Netns, Event>,
+        out: &mut Vec<Event>,
+    ) {
         match &event.body {
             Body::Launch { launch, netns, .. } if self.launches.contains(launch) => {
                 self.enter(*netns, hosts, out);
-                out.push(event.clone());
+                out.push(Event::clone(event));
             }
             Body::Process(facts)
                 if facts.launch.is_some_and(|one| self.launches.contains(&one)) =>
@@ -47,7 +53,7 @@ impl Share {
             }
             Body::Tick => {
                 self.scope.review(event.t, out);
-                out.push(event.clone());
+                out.push(Event::clone(event));
             }
             body if self.takes(body) => self.scope.admit(event.clone(), out),
             _ => {}
