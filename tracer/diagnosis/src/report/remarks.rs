@@ -3,7 +3,7 @@
 use super::{Fate, Verdict};
 use crate::adapters;
 use crate::durations::{LATE, NOTICEABLE, SILENT};
-use crate::model::{JobRef, Model, Progress, Socket};
+use crate::model::{JobRef, Model, Progress, Socket, is_link_local};
 use crate::rules::{dials, words};
 use ranksnoop_capture::{Depth, Errno, LossStage, hands_off};
 
@@ -138,12 +138,20 @@ fn silent_host(model: &Model) -> Option<String> {
             && one.working.is_none()
             && one.errno != Some(Errno::REFUSED)
     })?;
-    Some(format!(
-        "{} on {} {attempt}, and no connection to that address worked: the host is down, the address is wrong, or a firewall blocks the master's port too. Try `ping {}` from there",
-        words::briefly(model, Some(attempt.owner)),
-        model[attempt.socket.host].name,
-        attempt.target.ip()
-    ))
+    let (who, host) = (words::briefly(model, Some(attempt.owner)), &model[attempt.socket.host]);
+    let (name, ip) = (&host.name, attempt.target.ip());
+    let is_cut_off = host.facts.is_some()
+        && !host.has(ip)
+        && host.addresses().all(|own| own.is_loopback() || is_link_local(own));
+    Some(if is_cut_off {
+        format!(
+            "{who} on {name} {attempt}, and {name} has no address that leads to another host. Look at `ip address` there, or at the container's network"
+        )
+    } else {
+        format!(
+            "{who} on {name} {attempt}, and no connection to that address worked: the host is down, the address is wrong, or a firewall blocks the master's port too. Try `ping {ip}` from there"
+        )
+    })
 }
 
 /// A rank that has long waited for its master has no socket for most of the time.

@@ -107,8 +107,7 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
     let lacks_family = |own: IpAddr, v6_only| {
         own.is_ipv4() != ip.is_ipv4() && (own.is_ipv4() || v6_only || !own.is_unspecified())
     };
-    let usable =
-        |own: &IpAddr| own.is_ipv4() == ip.is_ipv4() && !own.is_loopback() && !is_link_local(*own);
+    let usable = || near.addresses().filter(|own| !own.is_loopback() && !is_link_local(*own));
     let (listener, summary) = match attempt.errno? {
         Errno::REFUSED => {
             let all_lack =
@@ -127,8 +126,8 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
             )
         }
         _ if !ip.is_loopback()
-            && near.facts.is_some()
-            && !near.addresses().any(|own| usable(&own)) =>
+            && usable().next().is_some()
+            && usable().all(|own| own.is_ipv4() != ip.is_ipv4()) =>
         {
             (
                 None,

@@ -14,6 +14,18 @@ pub const ALL: &[Case] = &[
         gives_out(fault, "172.17.0.1:5000", Some(libc::ENETUNREACH))
     }),
     (Code::AddressFamilyMismatch, |fault| gives_out(fault, "[fd00::2]:5000", None)),
+    // A host with no network at all lacks neither family in particular.
+    (Code::AddressFamilyMismatch, |fault| {
+        let mut scene = Scene::new(2);
+        let own =
+            json!({"address": if fault == Planted { "fd00::2" } else { "fe80::2" }, "length": 64});
+        let interfaces = json!([{"name": "eth0", "up": true, "addresses": [own]}]);
+        scene.describe_host(1, json!({"interfaces": interfaces, "routes": []}));
+        let rank = scene.rank(1, 1, 2);
+        scene.dial(rank, format!("{}:29500", crate::scene::ip(0)), Some(libc::ENETUNREACH));
+        scene.exit(rank, 1);
+        scene.stopped()
+    }),
     (Code::NameUnresolved, |fault| {
         let mut scene = Scene::new(2);
         let rank = scene.rank(1, 1, 2);
