@@ -29,7 +29,7 @@ struct Participant {
     is_launcher: bool,
     has_library: bool,
     has_nccl: bool,
-    has_connection: bool,
+    first_connection: Option<HostTime>,
     gloo_peers: u32,
     has_nccl_peer: bool,
     /// It has made a collective call, or was connected before the recording.
@@ -42,7 +42,7 @@ impl Participant {
         let has_mesh = !self.has_nccl
             && self.world_size.is_some_and(|size| self.gloo_peers + 1 >= size.max(2));
         let is_of_unknown_stack = !self.has_library && !self.is_launcher;
-        self.has_nccl_peer || has_mesh || is_of_unknown_stack && self.has_connection
+        self.has_nccl_peer || has_mesh || is_of_unknown_stack && self.first_connection.is_some()
     }
 }
 
@@ -144,9 +144,12 @@ impl Demand {
             }
             Change::Dial { remote, .. } if is_web(remote) => {}
             Change::Dial { .. } | Change::Accept { .. } => {
-                let (is_first, is_expected) = (!one.has_connection, one.expected.is_some());
-                one.has_connection = true;
-                if is_expected && is_first {
+                let (is_first, is_expected) =
+                    (one.first_connection.is_none(), one.expected.is_some());
+                let first = *one.first_connection.get_or_insert(t);
+                // A start-up is not over while one connection follows another.
+                let goes_on = self.until > Some(t) && !one.trains && t < first + LIBRARY_PATIENCE;
+                if is_expected && is_first || goes_on {
                     self.linger(t);
                 }
                 if is_expected {
@@ -268,6 +271,16 @@ mod tests {
                 tell(&mut demand, 60, step);
             }
             assert!(!demand.is_any_starting(at(60)) && demand.is_lingering(at(61)));
+        }
+    }
+
+    #[test]
+    fn a_run_of_connections_keeps_the_hook_until_it_pauses_or_for_two_minutes() {
+        let dial = Change::Dial { process: PROCESS, remote: "10.0.0.1:9000".parse().unwrap() };
+        for (gap, until, is_kept) in [(4, 100, true), (4, 200, false), (10, 100, false)] {
+            let mut demand = with_process(&[("RANK", "1"), ("WORLD_SIZE", "2")]);
+            (0..=until).step_by(gap).for_each(|second| tell(&mut demand, second, dial.clone()));
+            assert_eq!(demand.is_lingering(at(until + 1)), is_kept, "{gap} {until}");
         }
     }
 
