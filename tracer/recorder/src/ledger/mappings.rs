@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use crate::job_files::Root;
 use crate::proc::{Handle, path_of};
@@ -37,8 +37,34 @@ struct Line<'a> {
     mapping: Mapping,
 }
 
-pub fn of(process: &Handle) -> Vec<MappedFile> {
-    let maps = process.text("maps").unwrap_or_default();
+/// A process's memory between two `exec`s. An open /proc/PID/maps stays with that memory.
+pub struct AddressSpace(File);
+
+impl AddressSpace {
+    pub fn of(process: &Handle) -> Option<Self> {
+        File::open(process.path("maps")).ok().map(Self)
+    }
+
+    pub fn is_gone(&self) -> bool {
+        !matches!(self.0.read_at(&mut [0], 0), Ok(1))
+    }
+
+    /// Whether the process runs in it. What a child of `vfork` leaves lives on in the parent.
+    pub fn is_that_of(&self, process: &Handle) -> bool {
+        let (files, present) = (self.files(), Self::of(process).map(|space| space.files()));
+        !files.is_empty() && present.is_some_and(|now| files.iter().all(|file| now.contains(file)))
+    }
+
+    pub fn files(&self) -> Vec<MappedFile> {
+        let (mut maps, mut bytes) = (&self.0, Vec::new());
+        if maps.rewind().and_then(|()| maps.read_to_end(&mut bytes)).is_err() {
+            return Vec::new();
+        }
+        files_in(&String::from_utf8_lossy(&bytes))
+    }
+}
+
+fn files_in(maps: &str) -> Vec<MappedFile> {
     let is_code =
         |line: &&str| line.split_once(' ').is_some_and(|(_, rest)| rest.get(2..3) == Some("x"));
     let mut files = BTreeMap::new();
@@ -98,4 +124,39 @@ pub fn open(place: &File, process: &Handle) -> io::Result<File> {
     // Otherwise the file's owner could hold the call up with a lease.
     let open = || open_with(libc::O_NONBLOCK, path_of(place));
     open().or_else(|error| Root::of(process)?.with_rights(open).unwrap_or(Err(error)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+    use ranksnoop_capture::Pid;
+
+    #[test]
+    fn an_address_space_ends_at_exec_even_of_the_same_program() {
+        let script = "echo; read line; exec sh -c 'echo; read line'";
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let process = Handle::open(Pid(child.id())).unwrap();
+
+        lines.next().unwrap().unwrap();
+        let before = AddressSpace::of(&process).unwrap();
+        assert!(!before.is_gone() && before.is_that_of(&process));
+
+        writeln!(child.stdin.as_ref().unwrap()).unwrap();
+        lines.next().unwrap().unwrap();
+        let after = AddressSpace::of(&process).unwrap();
+        assert!(before.is_gone() && before.files().is_empty() && !before.is_that_of(&process));
+        assert!(!after.is_gone() && after.is_that_of(&process));
+
+        let parent = AddressSpace::of(&Handle::open(Pid(std::process::id())).unwrap()).unwrap();
+        assert!(!parent.is_gone() && !parent.is_that_of(&process));
+
+        child.wait().unwrap();
+        assert!(after.is_gone());
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! It races with the job's first call, and a library's folder may hang, so it has its own thread.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
@@ -17,7 +18,7 @@ use ranksnoop_ebpf::{EntryPoint, Notice};
 use zerocopy::{FromBytes, FromZeros, transmute};
 
 use super::functions::Family;
-use super::mappings::{self, MappedFile};
+use super::mappings::{self, AddressSpace, MappedFile};
 use super::plan::{self, Plan, Role};
 use super::uprobes::Uprobes;
 use crate::client::Client;
@@ -66,6 +67,7 @@ type FileId = (u64, u64, u64, [i64; 2]);
 
 struct Process {
     handle: Handle,
+    memory: AddressSpace,
     /// Once it has something to probe.
     image: Option<Image>,
     examined: HashSet<MappedFile>,
@@ -109,7 +111,7 @@ impl Prober {
             if last_sweep.elapsed() >= SWEEP {
                 last_sweep = Instant::now();
                 let pids: Vec<u32> = self.processes.keys().copied().collect();
-                pids.into_iter().for_each(|pid| self.forget_if_ended(pid));
+                pids.into_iter().for_each(|pid| self.forget_if(pid, Process::has_ended));
             }
         }
     }
@@ -125,19 +127,19 @@ impl Prober {
                 replaced.extend((is_exec != 0).then_some(pid));
             }
         }
-        replaced.into_iter().for_each(|pid| self.forget(pid));
+        for pid in replaced {
+            // A look can overtake this notice, and the new program is then using its probes.
+            self.forget_if(pid, |known| !known.memory.is_that_of(&known.handle));
+        }
         changed.into_iter().for_each(|pid| self.look_at(pid, || Handle::open(Pid(pid))));
     }
 
-    fn forget_if_ended(&mut self, pid: u32) {
-        let lives = |known: &Process| known.handle.stat().is_some_and(|stat| proc::is_alive(&stat));
-        if self.processes.get(&pid).is_some_and(|known| !lives(known)) {
-            self.forget(pid);
+    fn forget_if(&mut self, pid: u32, is_over: fn(&Process) -> bool) {
+        let Entry::Occupied(known) = self.processes.entry(pid) else { return };
+        if !is_over(known.get()) {
+            return;
         }
-    }
-
-    fn forget(&mut self, pid: u32) {
-        let Some(process) = self.processes.remove(&pid) else { return };
+        let process = known.remove();
         for address in process.addresses {
             let _ = self.kernel.entry_points.remove(&[pid.into(), address]);
         }
@@ -146,8 +148,8 @@ impl Prober {
     }
 
     fn look_at(&mut self, pid: u32, open: impl FnOnce() -> Option<Handle>) {
-        self.forget_if_ended(pid);
-        let new = || open().filter(|_| self.kernel.is_in_job(pid)).map(Process::new);
+        self.forget_if(pid, |known| known.memory.is_gone());
+        let new = || open().filter(|_| self.kernel.is_in_job(pid)).and_then(Process::new);
         let handle = if self.processes.contains_key(&pid) { None } else { new() };
         let Some(mut process) = handle.or_else(|| self.processes.remove(&pid)) else { return };
         for attempts_left in (0..ATTEMPTS).rev() {
@@ -172,7 +174,7 @@ impl Prober {
             named => named.unwrap_or(Role::Other),
         };
         let (old, mut new): (Vec<_>, Vec<_>) =
-            mappings::of(&process.handle).into_iter().partition(|f| process.examined.contains(f));
+            process.memory.files().into_iter().partition(|file| process.examined.contains(file));
         process.examined = old.into_iter().collect();
         new.sort_by_cached_key(role);
         for mapped in new {
@@ -283,9 +285,15 @@ impl Prober {
 }
 
 impl Process {
-    fn new(handle: Handle) -> Self {
+    fn new(handle: Handle) -> Option<Self> {
+        let memory = AddressSpace::of(&handle)?;
         let (examined, addresses, probes, told) = Default::default();
-        Self { handle, image: None, examined, addresses, probes, told }
+        Some(Self { handle, memory, image: None, examined, addresses, probes, told })
+    }
+
+    /// Unlike a look at its memory, this takes no lock that a hung process could hold.
+    fn has_ended(&self) -> bool {
+        !self.handle.stat().is_some_and(|stat| proc::is_alive(&stat))
     }
 }
 

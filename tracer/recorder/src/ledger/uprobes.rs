@@ -56,15 +56,15 @@ pub fn instructions(object: &[u8], loaded: &Ebpf) -> Result<Vec<bpf_insn>> {
 
 impl Uprobes {
     pub fn load(instructions: &[bpf_insn]) -> nix::Result<Self> {
+        // Each process of the job takes two descriptors, and each perf event one more.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let multi = load(instructions, MULTI)?;
         let refusal = |pid| link(&multi, c"/", &[0], pid).err();
         // Until 6.10 such a link saw only a process's first thread. The fix also refused pid -1.
         if refusal(0) == Some(Errno::EBADF) && refusal(u32::MAX) == Some(Errno::EINVAL) {
             return Ok(Self::Multi(multi));
         }
-        // Each probe then takes a descriptor.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let event_type = fs::read_to_string(PERF_TYPE).ok().and_then(|n| n.trim().parse().ok());
         let event_type = event_type.ok_or(Errno::ENOSYS)?;
         Ok(Self::Perf { program: load(instructions, 0)?, event_type })
