@@ -23,6 +23,9 @@ API ncclCommInitAll(Comm *comms, int size, int *devices) {
     for (int rank = 0; rank < size; rank++) comms[rank] = malloc(64);
     return 0;
 }
+/* Never called, and probed last. Before Linux 6.10 a breakpoint is written before its program is
+ * attached, so it vouches only for the probes before it. */
+API ncclCommInitAllConfig(void) { return 0; }
 
 static int is_probed(void *function) {
     return *(volatile uint8_t *)function == 0xcc || *(volatile uint32_t *)function == 0xd42000a0;
@@ -35,7 +38,7 @@ static void *reduce(void *comm) {
 
 int main(int count, char **arguments) {
     static Comm gpus[2], first, moved;
-    while (!is_probed(ncclCommInitAll)) usleep(10000);
+    while (!is_probed(ncclCommInitAllConfig)) usleep(10000);
 
     ncclCommInitAll(gpus, 2, 0);
     for (int step = atoi(arguments[1]); step > 0; step--) {
