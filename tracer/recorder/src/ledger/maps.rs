@@ -23,6 +23,9 @@ pub const SIZES: [(&str, u32); 7] = [
     ("GROUPS", 1024),
 ];
 
+/// A job that keeps making communicators must not hold the recorder up.
+const MOST_PASSES: usize = 8;
+
 /// The kernel's random name for a communicator.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u64);
@@ -63,8 +66,20 @@ impl Maps {
     /// In the order in which they were made.
     pub fn read(&self) -> Vec<(Token, Reading)> {
         let mut readings = Table::new();
-        for (token, bytes) in self.ledgers.iter().flatten() {
-            readings.insert(token, Reading { ledger: transmute!(bytes), tallies: Vec::new() });
+        // A pass can miss one that is made during it, and still see one that is made after that.
+        for _ in 0..MOST_PASSES {
+            let known = readings.len();
+            for token in self.ledgers.keys().flatten() {
+                if !readings.contains_key(&token)
+                    && let Ok(bytes) = self.ledgers.get(&token, 0)
+                {
+                    readings
+                        .insert(token, Reading { ledger: transmute!(bytes), tallies: Vec::new() });
+                }
+            }
+            if readings.len() == known {
+                break;
+            }
         }
         // The job runs on meanwhile. One that seems unused must be read after all that were made since,
         // or it could be taken for one of those.
