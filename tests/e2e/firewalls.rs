@@ -295,29 +295,37 @@ fn a_host_that_is_down_is_no_firewall() {
 }
 
 #[test]
-fn a_firewall_that_keeps_a_host_from_itself_and_one_that_lets_loopback_in() {
+fn a_firewall_keeps_a_host_from_itself_and_the_printed_fix_works() {
     let lab = Lab::new(1);
-    let rules = |first: &str| {
+    let nft = |hook| {
         format!(
-            "flush ruleset\ntable inet fw {{ chain wall {{ type filter hook input priority 0; policy drop
-                 meta l4proto != tcp accept; ct state established accept; {first}\n}}\n}}"
+            "nft 'flush ruleset; table inet fw {{ chain wall {{ type filter hook {hook} priority 0
+                 policy drop; meta l4proto != tcp accept; ct state established accept; }}; }}'"
         )
     };
-    for master in ["127.0.0.1", MASTER] {
+    let iptables = |chain| {
+        format!(
+            "nft flush ruleset; iptables -P {chain} DROP; iptables -A {chain} ! -p tcp -j ACCEPT
+             iptables -A {chain} -m conntrack --ctstate ESTABLISHED -j ACCEPT"
+        )
+    };
+    for (master, wall) in [
+        ("127.0.0.1", nft("input")),
+        (MASTER, nft("output")),
+        (MASTER, iptables("INPUT")),
+        ("127.0.0.1", iptables("OUTPUT")),
+    ] {
         let job = || {
             [0, 1].map(|rank| lab.run(0, Program::train(rank, 2, &[]).env("MASTER_ADDR", master)))
         };
-        load(&lab, 0, "nft -f -", &rules("iifname eth0 accept"));
+        lab.sh(0, &wall);
         let mut ranks = job();
         lab.wait_for_finding(&format!("error[{CODE}]"));
         stop_all(&mut ranks);
         let report = lab.report();
-        report.names(CODE, &["node0"]).is("proven").says(&["its own firewall", "`policy drop;`"]);
-        if master == MASTER {
-            lab.sh(0, &report.command());
-        } else {
-            load(&lab, 0, "nft -f -", &rules("iifname lo accept"));
-        }
+        report.names(CODE, &["node0"]).is("proven");
+        report.says(&["its own port 29500", "its own firewall", "on the loopback interface"]);
+        lab.sh(0, &report.command());
         lab.forget_captures();
         job().iter_mut().for_each(|rank| _ = rank.succeeds());
         lab.report().is_clean();

@@ -89,15 +89,19 @@ fn finding(model: &Model, attempt: &Attempt) -> Option<Finding> {
     let is_up = attempt.errno.is_some()
         || far_host.is_some_and(|host| model[host].watched_until > dialled)
         || working.is_some_and(|socket| socket.last_alive() + RECOVERY >= dialled);
-    let although = if path.near.is_proven() || far_host == Some(dial.host) {
+    let is_within_host = far_host == Some(dial.host);
+    let although = if path.near.is_proven() || is_within_host {
         "because its own firewall forbids it"
     } else if is_up {
         "although that host is up"
     } else {
         "which it reached before: a firewall, or that host has gone down since"
     };
-    let summary =
-        format!("{near_name} cannot connect to port {} on {far_name}, {although}", target.port());
+    let port = match is_within_host {
+        true => format!("its own port {}", target.port()),
+        false => format!("port {} on {far_name}", target.port()),
+    };
+    let summary = format!("{near_name} cannot connect to {port}, {although}");
     let mut finding = Finding::new(model, job, dialled, Severity::Error, summary);
     if let Some((socket, remote)) = working.and_then(|socket| Some((socket, socket.remote?))) {
         finding.cite(

@@ -14,9 +14,15 @@ use ranksnoop_capture::firewall::Tool;
 /// The TCP to let through.
 pub struct Opening {
     pub way: Way,
-    /// The other hosts.
-    pub peers: Prefix,
+    pub peers: Peers,
     pub ports: Vec<RangeInclusive<u16>>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Peers {
+    Subnet(Prefix),
+    /// Ranks of one host meet at any of its addresses, and always through `lo`.
+    ThisHost,
 }
 
 pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
@@ -30,9 +36,12 @@ pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
     let spell = |range: &RangeInclusive<u16>| format!("ports {}-{}", range.start(), range.end());
     let ephemeral = range.as_ref().map_or("the whole ephemeral range".into(), spell);
     let ports = Vec::from_iter(of_stack.iter().map(spell).chain([ephemeral])).join(", on ");
-    let advice = format!(
-        "allow TCP between all of the job's hosts, in both directions, on {ports} and on the master's port"
-    );
+    let is_within_host = near.has(attempt.target.ip());
+    let whose = match is_within_host {
+        true => "on the loopback interface",
+        false => "between all of the job's hosts, in both directions",
+    };
+    let advice = format!("allow TCP {whose}, on {ports} and on the master's port");
     let on_host = |side: &Side| {
         let (Some(Suspect::Evaluated { stop, .. }), Some(walk)) = (&side.suspect, &side.walk)
         else {
@@ -44,9 +53,10 @@ pub fn fix(model: &Model, attempt: &Attempt, path: &Path) -> String {
         let (range, port) = (range.clone()?, attempt.target.port());
         let ranges = merged(of_stack.iter().cloned().chain([range]).collect());
         let fixed = (!ranges.iter().any(|range| range.contains(&port))).then_some(port..=port);
+        let subnet = subnet.map_or(Prefix::of_one(peer), |subnet| subnet.network());
         let opening = Opening {
             way: walk.syn.way,
-            peers: subnet.map_or(Prefix::of_one(peer), |subnet| subnet.network()),
+            peers: if is_within_host { Peers::ThisHost } else { Peers::Subnet(subnet) },
             ports: fixed.into_iter().chain(ranges).collect(),
         };
         let command = opening.command(stop.at, walk)?;
@@ -77,23 +87,22 @@ impl Opening {
         let has_chain =
             |name: &str| at.table.chains.iter().any(|chain| chain.name.starts_with(name));
         let is_iptables = at.table.tool != Tool::Nftables;
-        let (command, lasting) =
-            if at.table.name == "inet firewalld" || is_iptables && has_chain("INPUT_ZONES") {
-                (
-                    self.firewalld(at, walk)?,
-                    ", and keep it with `sudo firewall-cmd --runtime-to-permanent`",
-                )
-            } else if is_iptables && has_chain("ufw") && follows_ufws_user_rules(at) {
-                (self.ufw(), "")
-            } else {
+        let is_firewalld =
+            at.table.name == "inet firewalld" || is_iptables && has_chain("INPUT_ZONES");
+        let is_ufw = is_iptables && has_chain("ufw") && follows_ufws_user_rules(at);
+        // Both let loopback in ahead of the rules that their own commands add.
+        let (command, lasting) = match self.peers {
+            Peers::Subnet(subnet) if is_firewalld => (
+                self.firewalld(subnet, at, walk)?,
+                ", and keep it with `sudo firewall-cmd --runtime-to-permanent`",
+            ),
+            Peers::Subnet(subnet) if is_ufw => (self.ufw(subnet), ""),
+            _ => {
                 let command = if is_iptables { self.iptables(at) } else { self.nft(at)? };
                 (command, ", and add it to the saved rules")
-            };
+            }
+        };
         Some(format!("`sudo {command}`{lasting}"))
-    }
-
-    fn peers(&self) -> String {
-        format!("{}/{}", self.peers.address, self.peers.length)
     }
 
     fn ports(&self, through: char) -> Vec<String> {
@@ -105,7 +114,7 @@ impl Opening {
     }
 
     /// `None` where a policy stops it, which a zone's rules cannot overrule.
-    fn firewalld(&self, at: Position, walk: &Walk) -> Option<String> {
+    fn firewalld(&self, subnet: Prefix, at: Position, walk: &Walk) -> Option<String> {
         if !at.base.name.ends_with("INPUT") || at.chain.name.contains("_policy_") {
             return None;
         }
@@ -115,7 +124,7 @@ impl Opening {
             (!zone.starts_with("policy_")).then(|| format!(" --zone={}", shell_word(zone)))
         });
         let (family, peers) =
-            (if self.peers.address.is_ipv4() { "ipv4" } else { "ipv6" }, self.peers());
+            (if subnet.address.is_ipv4() { "ipv4" } else { "ipv6" }, cidr(subnet));
         // A negative priority puts it before the zone's own denials.
         let rules = self.ports('-').into_iter().map(|port| {
             format!(" --add-rich-rule='rule priority=-32768 family={family} source address={peers} port port={port} protocol=tcp accept'")
@@ -123,8 +132,8 @@ impl Opening {
         Some(format!("firewall-cmd{}{}", zone.unwrap_or_default(), rules.collect::<String>()))
     }
 
-    fn ufw(&self) -> String {
-        let (peers, ports) = (self.peers(), self.ports(':').join(","));
+    fn ufw(&self, subnet: Prefix) -> String {
+        let (peers, ports) = (cidr(subnet), self.ports(':').join(","));
         match self.way {
             Way::In => format!("ufw prepend allow in proto tcp from {peers} to any port {ports}"),
             Way::Out => format!("ufw prepend allow out proto tcp to {peers} port {ports}"),
@@ -132,13 +141,17 @@ impl Opening {
     }
 
     fn iptables(&self, at: Position) -> String {
+        let peers = match (self.peers, self.way) {
+            (Peers::Subnet(subnet), Way::In) => format!("-s {}", cidr(subnet)),
+            (Peers::Subnet(subnet), Way::Out) => format!("-d {}", cidr(subnet)),
+            (Peers::ThisHost, Way::In) => "-i lo".into(),
+            (Peers::ThisHost, Way::Out) => "-o lo".into(),
+        };
         format!(
-            "{} -t {} -I {} {} {} -p tcp -m multiport --dports {} -j ACCEPT",
+            "{} -t {} -I {} {peers} -p tcp -m multiport --dports {} -j ACCEPT",
             at.table.tool.program(),
             shell_word(&at.table.name),
             shell_word(&at.base.name),
-            if self.way == Way::In { "-s" } else { "-d" },
-            self.peers(),
             self.ports(':').join(",")
         )
     }
@@ -151,16 +164,24 @@ impl Opening {
         if ![family, table, &at.base.name].into_iter().all(is_plain) {
             return None;
         }
+        let ip = |subnet: Prefix| if subnet.address.is_ipv4() { "ip" } else { "ip6" };
+        let peers = match (self.peers, self.way) {
+            (Peers::Subnet(subnet), Way::In) => format!("{} saddr {}", ip(subnet), cidr(subnet)),
+            (Peers::Subnet(subnet), Way::Out) => format!("{} daddr {}", ip(subnet), cidr(subnet)),
+            (Peers::ThisHost, Way::In) => "iifname lo".into(),
+            (Peers::ThisHost, Way::Out) => "oifname lo".into(),
+        };
         let rule = format!(
-            "insert rule {family} {table} {} {} {} {} tcp dport {{ {} }} accept",
+            "insert rule {family} {table} {} {peers} tcp dport {{ {} }} accept",
             at.base.name,
-            if self.peers.address.is_ipv4() { "ip" } else { "ip6" },
-            if self.way == Way::In { "saddr" } else { "daddr" },
-            self.peers(),
             self.ports('-').join(", ")
         );
         Some(format!("nft {}", shell_word(&rule)))
     }
+}
+
+fn cidr(Prefix { address, length }: Prefix) -> String {
+    format!("{address}/{length}")
 }
 
 /// A rule from before.rules, or another tool's, is beyond the reach of `ufw allow`.

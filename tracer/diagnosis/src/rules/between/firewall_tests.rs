@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::firewall_fix::Opening;
+use super::firewall_fix::{Opening, Peers};
 use super::firewall_syn::{Syn, Way};
 use super::firewall_walk::Walk;
 use crate::model::Model;
@@ -196,7 +196,8 @@ fn a_hostile_name_is_quoted_or_gets_no_command() {
         let Body::Host(facts) = &mut capture.events[0].body else { panic!() };
         let only = &mut facts.rule_set.as_mut().unwrap().tables[0];
         (only.tool, only.name) = (tool, table.into());
-        let opening = Opening { way: Way::In, peers: prefix("10.1.0.0/24"), ports: vec![1..=9] };
+        let peers = Peers::Subnet(prefix("10.1.0.0/24"));
+        let opening = Opening { way: Way::In, peers, ports: vec![1..=9] };
         with_walk(&capture, |walk| opening.command(walk.stops[0].at, &walk))
     };
     assert_eq!(command(Tool::Nftables, "inet fw", "in; flush ruleset", ""), None);
