@@ -11,6 +11,8 @@ use crate::rules::words::shell_word;
 pub struct Terms {
     pub launcher: &'static str,
     pub node: &'static str,
+    /// What is given the meeting's address.
+    pub caller: &'static str,
     /// Where the members meet.
     pub meeting: &'static str,
     /// Who hosts that.
@@ -29,6 +31,7 @@ pub struct Terms {
 const BY_HAND: Terms = Terms {
     launcher: "the launcher",
     node: "node",
+    caller: "rank",
     meeting: "store",
     head: "rank 0",
     size: "the world size",
@@ -51,6 +54,7 @@ const TORCHRUN_BY_ENDPOINT: Terms = Terms { address: ENDPOINT, port: ENDPOINT, .
 const ACCELERATE: Terms = Terms {
     launcher: "Accelerate",
     node: "machine",
+    caller: "machine",
     head: "machine 0",
     size: "--num_machines",
     first_node: "--machine_rank 0",
@@ -60,18 +64,21 @@ const ACCELERATE: Terms = Terms {
 };
 const LIGHTNING: Terms = Terms {
     launcher: "Lightning",
+    caller: "node",
     head: "the node with NODE_RANK 0",
     size: "the Trainer's num_nodes and devices",
     ..BY_HAND
 };
 const DEEPSPEED: Terms = Terms {
     launcher: "DeepSpeed",
+    caller: "node",
     head: "the first node of the hostfile",
     size: "the hostfile or --num_nodes",
     ..TORCHRUN
 };
 const COORDINATOR: &str = r#"coordinator_address="ADDRESS:PORT" in jax.distributed.initialize"#;
 const JAX: Terms = Terms {
+    caller: "process",
     meeting: "coordinator",
     head: "process 0",
     size: "num_processes",
@@ -81,6 +88,7 @@ const JAX: Terms = Terms {
 };
 const PADDLE: Terms = Terms {
     launcher: "paddle.distributed.launch",
+    caller: "node",
     head: "a node",
     size: "--nnodes",
     first_node: "a --master whose address is the one that the node's own name leads to",
@@ -107,6 +115,7 @@ const MPICH: Terms = Terms { launcher: "mpiexec", size: "-n", ..BY_HAND };
 /// Its client server, and then its workers.
 const RAY: Terms = Terms {
     launcher: "Ray",
+    caller: "node",
     meeting: "head",
     head: "`ray start --head`",
     size: "num_workers",

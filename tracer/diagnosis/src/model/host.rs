@@ -92,6 +92,11 @@ impl Host {
             .map(|prefix| prefix.address)
     }
 
+    /// Those that are neither loopback nor link-local.
+    pub fn routable_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses().filter(|ip| !ip.is_loopback() && !is_link_local(*ip))
+    }
+
     /// Whether a connection to `ip` stays on this host.
     pub fn has(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || ip.is_unspecified() || self.interface_with(ip).is_some()

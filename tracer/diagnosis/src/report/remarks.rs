@@ -3,7 +3,7 @@
 use super::{Fate, Verdict};
 use crate::adapters;
 use crate::durations::{LATE, NOTICEABLE, SILENT};
-use crate::model::{JobRef, Model, Progress, Socket, is_link_local};
+use crate::model::{JobRef, Model, Progress, Socket};
 use crate::rules::{dials, words};
 use ranksnoop_capture::{Depth, Errno, LossStage, hands_off};
 
@@ -140,9 +140,8 @@ fn silent_host(model: &Model) -> Option<String> {
     })?;
     let (who, host) = (words::briefly(model, Some(attempt.owner)), &model[attempt.socket.host]);
     let (name, ip) = (&host.name, attempt.target.ip());
-    let is_cut_off = host.facts.is_some()
-        && !host.has(ip)
-        && host.addresses().all(|own| own.is_loopback() || is_link_local(own));
+    let is_cut_off =
+        host.facts.is_some() && !host.has(ip) && host.routable_addresses().next().is_none();
     Some(if is_cut_off {
         format!(
             "{who} on {name} {attempt}, and {name} has no address that leads to another host. Look at `ip address` there, or at the container's network"
@@ -211,4 +210,27 @@ pub fn hand_off_advice(program: &str) -> String {
     format!(
         "what {program} starts is not a child of this command and is not traced. Put ranksnoop inside it: {example}"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::report::Report;
+    use crate::scene::{Scene, ip};
+
+    #[test]
+    fn a_host_without_an_address_is_not_sent_to_ping_the_master() {
+        for (own, advice) in [("fe80::2", "Look at `ip address`"), ("10.0.0.2", "Try `ping")] {
+            let mut scene = Scene::new(2);
+            let addresses = json!([{"address": own, "length": 24}]);
+            let interfaces = json!([{"name": "eth0", "up": true, "addresses": addresses}]);
+            scene.describe_host(1, json!({"interfaces": interfaces, "routes": []}));
+            let rank = scene.rank(1, 1, 2);
+            scene.dial(rank, format!("{}:29500", ip(0)), Some(libc::ENETUNREACH));
+            scene.exit(rank, 1);
+            let remarks = Report::of(&scene.stopped()[1..]).remarks.join("\n");
+            assert!(remarks.contains(advice), "{remarks}");
+        }
+    }
 }

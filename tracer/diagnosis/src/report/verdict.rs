@@ -177,7 +177,9 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
     } else if let Some((process, rank)) = rank_of_silent_job(model, jobs) {
         let (job, host) = (model.job_of(process), &model[model[process].host].name);
         let job = job.map_or("", |job| &model[job].name);
-        format!("rank {rank} of {job} on {host} is running, and has not tried to reach the others")
+        format!(
+            "rank {rank} of {job} on {host} is running, and was not seen trying to reach the others"
+        )
     } else if model.cut_off || jobs.iter().any(|(job, _)| start_up_has_gaps(model, *job)) {
         "no fault was seen, but the recording is incomplete".into()
     } else {

@@ -165,12 +165,13 @@ impl Recorder {
         let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
         self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
         self.ledgers.iter().for_each(|ledgers| ledgers.adopt(handle.clone()));
-        let (mut events, living) = (Vec::new(), self.living_launches());
+        let mut events = Vec::new();
         let process = self.processes.adopt(&handle, launch, &mut events);
         if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
             self.new_launch(facts.program().into(), netns, true);
             if let (Hooks::Watch, Some(watched)) = (self.hooks, self.watched.get(&netns)) {
                 let origin = Origin::of(&handle, facts, watched.host_name());
+                let living = self.living_launches();
                 self.found.push(self.jobs.add(launch, origin, &living));
             }
         }

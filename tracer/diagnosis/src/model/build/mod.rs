@@ -109,9 +109,7 @@ fn tell_names_apart(hosts: &mut [Host]) {
         by_name.entry(host.name.clone()).or_default().push(host);
     }
     for namesakes in by_name.into_values().filter(|namesakes| namesakes.len() > 1) {
-        let address = |host: &Host| {
-            host.addresses().find(|ip| !ip.is_loopback() && !super::is_link_local(*ip))
-        };
+        let address = |host: &Host| host.routable_addresses().next();
         let distinct: HashSet<_> = namesakes.iter().filter_map(|host| address(host)).collect();
         let by_address = distinct.len() == namesakes.len();
         for (number, host) in (1..).zip(namesakes) {

@@ -107,7 +107,6 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
     let lacks_family = |own: IpAddr, v6_only| {
         own.is_ipv4() != ip.is_ipv4() && (own.is_ipv4() || v6_only || !own.is_unspecified())
     };
-    let usable = || near.addresses().filter(|own| !own.is_loopback() && !is_link_local(*own));
     let (listener, summary) = match attempt.errno? {
         Errno::REFUSED => {
             let all_lack =
@@ -126,8 +125,8 @@ fn wrong_family(model: &Model, attempt: &Attempt) -> Option<Finding> {
             )
         }
         _ if !ip.is_loopback()
-            && usable().next().is_some()
-            && usable().all(|own| own.is_ipv4() != ip.is_ipv4()) =>
+            && near.routable_addresses().next().is_some()
+            && near.routable_addresses().all(|own| own.is_ipv4() != ip.is_ipv4()) =>
         {
             (
                 None,

@@ -88,7 +88,7 @@ fn finding(model: &Model, wait: &Wait) -> Option<Finding> {
             "start {} on {master} with port {}, or give every {} the address of the host that has it",
             terms.head,
             target.port(),
-            if terms.head == "rank 0" { "rank" } else { terms.node }
+            terms.caller
         ),
     };
     let Place::Host(host) = place else {
@@ -174,12 +174,8 @@ fn point_to(
         format!("hosted the {meeting} on port {port}, and waited for its clients"),
     );
     finding.blame(model, [model[waiter].host]);
-    let reachable = |ip: &std::net::IpAddr| {
-        !ip.is_loopback()
-            && model[model[waiter].host].route_to(*ip).is_some()
-            && !crate::model::is_link_local(*ip)
-    };
-    let address = host.addresses().find(reachable);
+    let near = &model[model[waiter].host];
+    let address = host.routable_addresses().find(|ip| near.route_to(*ip).is_some());
     if port != target.port() {
         finding.summary += &format!("; the {meeting} is on port {port}");
         let was_chosen = !host.is_ephemeral(port);
