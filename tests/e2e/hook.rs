@@ -32,10 +32,9 @@ fn a_late_subgroup_whose_first_rank_is_missing() {
     let mut job = settled(&lab, 4, &["upper_half_without_its_first"]);
     lab.open_gate();
     // The lower half has gone on to a collective, which shows who it is that the subgroup lacks.
-    lab.wait_for_finding("[rank-stalled]");
+    lab.wait_for_finding("[rank-missing]: rank 2 of 4");
     stop_all(&mut job);
-    let report = lab.report();
-    report.names("rank-stalled", &["node1"]).says(&["waited for rank 2", "for the Gloo address"]);
+    lab.report().names_ranks("rank-missing", &["node1"], "rank 2").says(&["is in hang (train.py:"]);
 }
 
 #[test]

@@ -154,7 +154,34 @@ impl Model {
             (None, Some(index)) => (index, Suspects::Candidates(left_over)),
             (None, None) => (waits.iter().position(unnumbered)?, Suspects::Unnumbered),
         };
+        let index = match &suspects {
+            Suspects::Ranks(ranks) if waits[index].on.is_in_mid_run() => {
+                self.set_up_that_lacks(ranks, &waits).unwrap_or(index)
+            }
+            _ => index,
+        };
         Some(Root { wait: waits.remove(index), suspects, victims: waits })
+    }
+
+    /// The one of `waits` that is a set-up for just these running ranks. Whoever has gone on to wait
+    /// for a group's members is not what that group lacks.
+    fn set_up_that_lacks(&self, ranks: &BTreeSet<Rank>, waits: &[&Wait]) -> Option<usize> {
+        let ranks_in = |wait: &Wait| {
+            Vec::from_iter(wait.waiters.iter().filter_map(|waiter| self.rank_of(*waiter)))
+        };
+        let lacks_them = |set_up: &Wait| {
+            let ((mut candidates, count), members) = (set_up.candidates(), ranks_in(set_up));
+            let gone_on = waits.iter().filter(|wait| members.iter().any(|rank| wait.is_for(*rank)));
+            gone_on.flat_map(|wait| ranks_in(wait)).for_each(|rank| _ = candidates.remove(&rank));
+            let has_left = |rank: &Rank| {
+                let ending =
+                    self.process_of_rank(set_up.job, *rank).and_then(|it| self.ending_of(it));
+                ending.is_some_and(|ending| ending.request.is_none())
+            };
+            candidates == *ranks && count == ranks.len() && !ranks.iter().any(has_left)
+        };
+        let set_ups = waits.iter().enumerate().filter(|(_, wait)| !wait.on.is_in_mid_run());
+        set_ups.take(MOST_SEARCHED).find(|(_, wait)| lacks_them(wait)).map(|(index, _)| index)
     }
 
     /// Ranks that all wait for each other, if the job's waits end in such a circle and in no root.

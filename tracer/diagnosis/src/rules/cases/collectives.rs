@@ -115,6 +115,24 @@ fn the_one_rank_that_raised_is_behind_although_all_fail_alike() {
     assert_names(&scene.stopped(), Code::PeerDied, PROVEN, &[2]);
 }
 
+/// Rank 3 waits for a subgroup's id, and ranks 0 and 1 for rank 2. If they do not wait for rank 3
+/// too, the id may as well be theirs to make.
+#[test]
+fn a_rank_that_a_late_subgroup_lacks_is_missing_and_not_stalled() {
+    for (size, code) in [(4, Code::RankMissing), (3, Code::RankStalled)] {
+        let mut scene = Scene::new(2);
+        let ranks = scene.ranks(4);
+        let clients = Vec::from_iter(scene.store(&ranks).into_iter().map(Some));
+        scene.nccl_group(super::members::WORLD_ID, &clients);
+        let mut group = scene.communicator("nccl", &ranks[..size]);
+        scene.all_reduce(&mut group);
+        scene.nccl_group("/default_pg/0//2//cuda//0", &[None, clients[3]]);
+        scene.all_reduce(&mut group[..2]);
+        scene.stands(ranks[2], "build_index", "sleeping");
+        assert_names(&scene.stopped(), code, PROVEN, &[2]);
+    }
+}
+
 /// Rank 1 is behind in its data-parallel group, because it waits for rank 3 in its pipeline.
 #[test]
 fn only_the_end_of_a_chain_is_blamed() {
