@@ -1,4 +1,5 @@
-//! Real Slurm on two hosts: `srun ranksnoop run`, the prolog and epilog, and `attach --all-nodes`.
+//! Real Slurm on two hosts: `srun ranksnoop run`, `watch`, the prolog and epilog, and
+//! `attach --all-nodes`.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -132,6 +133,29 @@ fn srun_wraps_each_task() {
         .names("loopback-advertised", &["node1"])
         .is("proven")
         .says(&["ranks 2-3 on node1"]);
+}
+
+#[test]
+fn watch_gives_each_job_to_its_user_with_no_prolog() {
+    let cluster = Cluster::start(false);
+    let lab = &cluster.lab;
+    let mut watches = [0, 1].map(|host| lab.watch(host, &[]));
+    let report = |id| {
+        let (program, folder) = (lab.path("slurm/ranksnoop"), lab.path("captures/users"));
+        let folder = format!("{folder}/{NOBODY}/slurm-{id}");
+        let report = Program::new(&[&program, "report", "--format", "json", &folder]);
+        Outcome::printed_by(&mut lab.spawn(0, report.under(&AS_NOBODY)))
+    };
+
+    cluster.srun(&AS_NOBODY, &[]).succeeds();
+    watches.iter_mut().for_each(|watch| _ = watch.wait_for("[slurm-1] ended; "));
+    assert_eq!(report(1).is_clean().column("ranks", "host"), ["node0", "node0", "node1", "node1"]);
+
+    let _job = cluster.stalled_job(&AS_NOBODY);
+    watches[1].wait_for("[slurm-2] note[rank-stalled]");
+    lab.sh(0, &format!("SLURM_CONF={} scancel 2", lab.path("slurm/slurm.conf")));
+    watches.iter_mut().for_each(|watch| watch.wait_for("[slurm-2] ended; ").stop());
+    report(2).names_ranks("rank-stalled", &["node1"], "rank 3");
 }
 
 #[test]

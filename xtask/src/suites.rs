@@ -62,7 +62,8 @@ pub const NO_REHEARSAL: &str = "--skip=rehearsal::";
 pub const NO_RECIPES: &str = "--skip=recipes::";
 
 pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
-    install::debian(sh, &[PACKAGES, if full { MORE_PACKAGES } else { &[] }].concat())?;
+    let runs_slow = full || !arguments.is_empty();
+    install::debian(sh, &[PACKAGES, if runs_slow { MORE_PACKAGES } else { &[] }].concat())?;
     let wheels = NCCL.iter().chain(MORE_NCCL.iter().filter(|_| full));
     let nccl: Result<Vec<_>> =
         wheels.map(|(wheel, version)| install::nccl(sh, wheel, version)).collect();
@@ -84,7 +85,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
 
     let all_frameworks = full || arguments.iter().any(|argument| argument.contains("frameworks"));
     frameworks::provide(sh, all_frameworks)?;
-    if full || !arguments.is_empty() {
+    if runs_slow {
         sh.set_var("RANKSNOOP_TEST_FRONTENDS", firewall_frontends(sh)?);
         sh.set_var("RANKSNOOP_TEST_RCCL", guest::rccl(sh)?);
     }
@@ -130,7 +131,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     let runner = install::root_runner()?;
     let slow = SLOW
         .iter()
-        .filter(|_| !full && arguments.is_empty())
+        .filter(|_| !runs_slow)
         .map(|suite| format!("--skip={suite}::"))
         .chain(skipped.into_iter().map(String::from));
     Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
