@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{install, source_hash};
+use crate::{install, source_hash, toolchain};
 
-const RUST: &str = "1.95.0";
 const LINKER: &str = "0.13.0";
 const LLVM: &str = "22";
 const OBJECT: &str = "tracer-ebpf/ranksnoop.bpf.o";
@@ -25,46 +24,20 @@ fn linker(sh: &Shell) -> Result<PathBuf> {
     Ok(dir.join("bin/bpf-linker"))
 }
 
-/// A private copy of the toolchain, with the sources of `core`. The user's own is left alone.
-fn toolchain(sh: &Shell) -> Result<PathBuf> {
-    install::once(sh, &format!("rust-{RUST}"), |dir| {
-        let mut rustc = vec!["rustc"];
-        if !cmd!(sh, "rustc --version").read()?.contains(RUST) {
-            cmd!(sh, "rustup toolchain install {RUST} --profile default -c rust-src").run()?;
-            rustc = vec!["rustup", "run", RUST, "rustc"];
-        }
-        let sysroot = PathBuf::from(cmd!(sh, "env {rustc...} --print sysroot").read()?);
-        if !sysroot.join("lib/rustlib/src/rust").exists() {
-            if install::on_path("micromamba") {
-                let create = "create --yes --quiet --no-deps --channel conda-forge".split(' ');
-                cmd!(sh, "micromamba {create...} --prefix {dir} rust-src={RUST}").run()?;
-            } else {
-                cmd!(sh, "rustup component add rust-src").run()?;
-            }
-        }
-        sh.create_dir(dir)?;
-        Ok(cmd!(sh, "cp -r {sysroot}/bin {sysroot}/lib {dir}").run()?)
-    })
-}
-
 /// A cargo `subcommand` on the eBPF programs.
 pub fn cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
-    let toolchain = toolchain(sh)?;
     let cargo_home = env::var("CARGO_HOME").or(env::var("HOME").map(|home| home + "/.cargo"))?;
     let flags = [
         format!("-Clinker={}", linker(sh)?.display()),
         // Nothing depends on it: registers and call numbers are given at load time.
         "--cfg=bpf_target_arch=\"x86_64\"".into(),
         format!("--remap-path-prefix={cargo_home}=cargo"),
-        format!("--remap-path-prefix={}=rust", toolchain.display()),
+        format!("--remap-path-prefix={}=rust", toolchain::folder(sh)?.display()),
     ];
-    let command = cmd!(sh, "{toolchain}/bin/cargo {subcommand} --locked --package ranksnoop-ebpf")
+    let command = toolchain::cargo(sh, subcommand)?
+        .args(["--package", "ranksnoop-ebpf"])
         .args(["--features", "kernel", "--profile", "ebpf", "--target-dir", TARGET_DIR])
         .args(["--target", "bpfel-unknown-none", "-Zbuild-std=core"])
-        .env("PATH", format!("{}/bin:{}", toolchain.display(), env::var("PATH")?))
-        .env("RUSTC", toolchain.join("bin/rustc"))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env_remove("LD_LIBRARY_PATH")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     Ok(command)
 }

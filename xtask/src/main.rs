@@ -16,6 +16,7 @@ mod recipes;
 #[path = "../../tracer-ebpf/source_hash.rs"]
 mod source_hash;
 mod suites;
+mod toolchain;
 mod vm;
 
 use std::path::Path;
