@@ -13,8 +13,9 @@ use object::write::{Object, StandardSection, Symbol, SymbolSection};
 use object::{Architecture, BinaryFormat, Endianness, Object as _, ObjectSection as _};
 use object::{SectionKind, SymbolFlags, SymbolKind, SymbolScope};
 
-/// The last is how the recorder tells NCCL from a library that only calls it.
-const NAMES: [&str; 3] = ["ncclCommInitRank", "ncclAllReduce", "pncclAllReduce"];
+/// The third is probed last, and never called. The fourth is how the recorder tells NCCL from a
+/// library that only calls it.
+const NAMES: [&str; 4] = ["ncclCommInitRank", "ncclAllReduce", "ncclCommInitAll", "pncclAllReduce"];
 const SLOT: usize = 16;
 /// `nop` and `ret`.
 const FUNCTION: (Architecture, &[u8]) = if cfg!(target_arch = "x86_64") {
@@ -66,8 +67,10 @@ impl Communicator {
         // SAFETY: the kernel chooses the address, so the mapping replaces nothing.
         let start = unsafe { mmap(None, length, access, MapFlags::MAP_PRIVATE, &memory, 0)? };
         let code = start.as_ptr().cast::<u8>().wrapping_add(text.context("no code")?.0 as usize);
-        // SAFETY: it is the first function's first byte, which a probe replaces.
-        while unsafe { code.read_volatile() } == FUNCTION.1[0] {
+        // Before Linux 6.10 a breakpoint is written before its program is attached, so it vouches
+        // only for the probes before it.
+        // SAFETY: it is the third function's first byte, which a probe replaces.
+        while unsafe { code.wrapping_add(2 * SLOT).read_volatile() } == FUNCTION.1[0] {
             std::thread::sleep(Duration::from_millis(10));
         }
         // SAFETY: the function does nothing, so it fits any signature.
