@@ -128,6 +128,11 @@ impl Scene {
             ensure!(!interrupted(), "interrupted");
         }
         stage.stop_jobs();
+        ensure!(
+            std::fs::read_dir(stage.captures()).is_ok_and(|mut files| files.next().is_some()),
+            "no recording had begun after {:.0?}. The machine may be overloaded; `ranksnoop -v doctor` tries the recorder",
+            started.elapsed()
+        );
         Ok(Report::of(&capture::load(&[stage.captures()], capture::Extent::Digest)?.captures))
     }
 }
