@@ -309,11 +309,11 @@ fn a_firewall_keeps_a_host_from_itself_and_the_printed_fix_works() {
              iptables -A {chain} -m conntrack --ctstate ESTABLISHED -j ACCEPT"
         )
     };
-    for (master, wall) in [
-        ("127.0.0.1", nft("input")),
-        (MASTER, nft("output")),
-        (MASTER, iptables("INPUT")),
-        ("127.0.0.1", iptables("OUTPUT")),
+    for (master, wall, quote) in [
+        ("127.0.0.1", nft("input"), "`policy drop;`"),
+        (MASTER, nft("output"), "`policy drop;`"),
+        (MASTER, iptables("INPUT"), "INPUT DROP`"),
+        ("127.0.0.1", iptables("OUTPUT"), "OUTPUT DROP`"),
     ] {
         let job = || {
             [0, 1].map(|rank| lab.run(0, Program::train(rank, 2, &[]).env("MASTER_ADDR", master)))
@@ -323,7 +323,7 @@ fn a_firewall_keeps_a_host_from_itself_and_the_printed_fix_works() {
         lab.wait_for_finding(&format!("error[{CODE}]"));
         stop_all(&mut ranks);
         let report = lab.report();
-        report.names(CODE, &["node0"]).is("proven");
+        report.names(CODE, &["node0"]).is("proven").says(&[quote]);
         report.says(&["its own port 29500", "its own firewall", "on the loopback interface"]);
         lab.sh(0, &report.command());
         lab.forget_captures();

@@ -34,7 +34,11 @@ fn a_late_subgroup_whose_first_rank_is_missing() {
     // The lower half has gone on to a collective, which shows who it is that the subgroup lacks.
     lab.wait_for_finding("[rank-missing]: rank 2 of 4");
     stop_all(&mut job);
-    lab.report().names_ranks("rank-missing", &["node1"], "rank 2").says(&["is in hang (train.py:"]);
+    lab.report().names_ranks("rank-missing", &["node1"], "rank 2").says(&[
+        "is in hang (train.py:",
+        "for the set-up of a Gloo group",
+        "for all-reduce 2 of the world",
+    ]);
 }
 
 #[test]
