@@ -97,8 +97,7 @@ fn addressed(host: &Host) -> String {
             IpAddr::V4(ip) => !ip.is_loopback(),
             IpAddr::V6(ip) => !ip.is_loopback() && !ip.is_unicast_link_local(),
         });
-        let mut facts: Vec<_> =
-            chosen.map(|prefix| format!("{}/{}", prefix.address, prefix.length)).collect();
+        let mut facts: Vec<_> = chosen.map(|prefix| prefix.to_string()).collect();
         if facts.is_empty() {
             return None;
         }

@@ -123,27 +123,26 @@ impl Opening {
             let zone = name.trim_start_matches("filter_").strip_prefix("IN_")?;
             (!zone.starts_with("policy_")).then(|| format!(" --zone={}", shell_word(zone)))
         });
-        let (family, peers) =
-            (if subnet.address.is_ipv4() { "ipv4" } else { "ipv6" }, cidr(subnet));
+        let family = if subnet.address.is_ipv4() { "ipv4" } else { "ipv6" };
         // A negative priority puts it before the zone's own denials.
         let rules = self.ports('-').into_iter().map(|port| {
-            format!(" --add-rich-rule='rule priority=-32768 family={family} source address={peers} port port={port} protocol=tcp accept'")
+            format!(" --add-rich-rule='rule priority=-32768 family={family} source address={subnet} port port={port} protocol=tcp accept'")
         });
         Some(format!("firewall-cmd{}{}", zone.unwrap_or_default(), rules.collect::<String>()))
     }
 
     fn ufw(&self, subnet: Prefix) -> String {
-        let (peers, ports) = (cidr(subnet), self.ports(':').join(","));
+        let ports = self.ports(':').join(",");
         match self.way {
-            Way::In => format!("ufw prepend allow in proto tcp from {peers} to any port {ports}"),
-            Way::Out => format!("ufw prepend allow out proto tcp to {peers} port {ports}"),
+            Way::In => format!("ufw prepend allow in proto tcp from {subnet} to any port {ports}"),
+            Way::Out => format!("ufw prepend allow out proto tcp to {subnet} port {ports}"),
         }
     }
 
     fn iptables(&self, at: Position) -> String {
         let peers = match (self.peers, self.way) {
-            (Peers::Subnet(subnet), Way::In) => format!("-s {}", cidr(subnet)),
-            (Peers::Subnet(subnet), Way::Out) => format!("-d {}", cidr(subnet)),
+            (Peers::Subnet(subnet), Way::In) => format!("-s {subnet}"),
+            (Peers::Subnet(subnet), Way::Out) => format!("-d {subnet}"),
             (Peers::ThisHost, Way::In) => "-i lo".into(),
             (Peers::ThisHost, Way::Out) => "-o lo".into(),
         };
@@ -166,8 +165,8 @@ impl Opening {
         }
         let ip = |subnet: Prefix| if subnet.address.is_ipv4() { "ip" } else { "ip6" };
         let peers = match (self.peers, self.way) {
-            (Peers::Subnet(subnet), Way::In) => format!("{} saddr {}", ip(subnet), cidr(subnet)),
-            (Peers::Subnet(subnet), Way::Out) => format!("{} daddr {}", ip(subnet), cidr(subnet)),
+            (Peers::Subnet(subnet), Way::In) => format!("{} saddr {subnet}", ip(subnet)),
+            (Peers::Subnet(subnet), Way::Out) => format!("{} daddr {subnet}", ip(subnet)),
             (Peers::ThisHost, Way::In) => "iifname lo".into(),
             (Peers::ThisHost, Way::Out) => "oifname lo".into(),
         };
@@ -178,10 +177,6 @@ impl Opening {
         );
         Some(format!("nft {}", shell_word(&rule)))
     }
-}
-
-fn cidr(Prefix { address, length }: Prefix) -> String {
-    format!("{address}/{length}")
 }
 
 /// A rule from before.rules, or another tool's, is beyond the reach of `ufw allow`.
