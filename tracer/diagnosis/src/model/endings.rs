@@ -98,6 +98,11 @@ impl Model {
         Some(Ending::new(at, status, own.chain(wrappers).chain(recall)))
     }
 
+    /// The same, if nobody had asked it to stop.
+    pub fn own_ending_of(&self, process: ProcessRef) -> Option<Ending> {
+        self.ending_of(process).filter(|ending| ending.request.is_none())
+    }
+
     /// Whether it ended with status 0, and not just because it or its job was stopped.
     pub fn ended_well(&self, process: ProcessRef) -> bool {
         match self[process].is_borrowed {

@@ -69,8 +69,7 @@ fn is_known_to_rest(model: &Model, rank: ProcessRef, since: Moment) -> bool {
 
 /// A short wait is one only if the rank that it is for will never come.
 fn has_lasted(model: &Model, wait: &Wait, holders: &[ProcessRef]) -> bool {
-    let has_gone =
-        |rank: &ProcessRef| model.ending_of(*rank).is_some_and(|end| end.request.is_none());
+    let has_gone = |rank: &ProcessRef| model.own_ending_of(*rank).is_some();
     wait.lasted(model) >= RECOVERY || holders.iter().any(has_gone)
 }
 

@@ -174,9 +174,8 @@ impl Model {
             let gone_on = waits.iter().filter(|wait| members.iter().any(|rank| wait.is_for(*rank)));
             gone_on.flat_map(|wait| ranks_in(wait)).for_each(|rank| _ = candidates.remove(&rank));
             let has_left = |rank: &Rank| {
-                let ending =
-                    self.process_of_rank(set_up.job, *rank).and_then(|it| self.ending_of(it));
-                ending.is_some_and(|ending| ending.request.is_none())
+                let process = self.process_of_rank(set_up.job, *rank);
+                process.is_some_and(|process| self.own_ending_of(process).is_some())
             };
             candidates == *ranks && count == ranks.len() && !ranks.iter().any(has_left)
         };

@@ -95,7 +95,7 @@ fn finding(model: &Model, job: JobRef, root: &Root, ranks: &[ProcessRef]) -> Opt
 
 /// A rank that ended by itself before those that wait for it is `rank-left` or `peer-died`.
 fn went_first(model: &Model, wait: &Wait, rank: ProcessRef) -> bool {
-    let Some(ending) = model.ending_of(rank).filter(|ending| ending.request.is_none()) else {
+    let Some(ending) = model.own_ending_of(rank) else {
         return false;
     };
     let gave_up = wait.waiters.iter().filter_map(|waiter| model.ending_of(*waiter));

@@ -292,7 +292,7 @@ fn state_of(model: &Model, rank: ProcessRef) -> String {
         .member
         .as_ref()
         .is_some_and(|member| member.reached != crate::model::Stage::Started);
-    match model.ending_of(rank).filter(|ending| ending.request.is_none()) {
+    match model.own_ending_of(rank) {
         None if let Some(place) = calls::whereabouts(model, rank) => {
             format!("had started, and is {place}")
         }
