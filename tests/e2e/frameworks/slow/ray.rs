@@ -158,3 +158,35 @@ fn actors_that_join_by_address_are_healthy_and_then_one_is_late() {
     }
     RAY.passed("missing member");
 }
+
+/// The head of a cluster whose other node never starts.
+fn lone_head(lab: &Lab) -> Running {
+    let Launch::OnEachNode(node) = RAY.launch else { unreachable!() };
+    let mut head = lab.run(0, node(&RAY, lab, 0, 2).env("HOME", lab.path("")));
+    head.wait_for("Ray runtime started");
+    head
+}
+
+#[test]
+fn an_actor_waits_for_one_whose_node_never_joins() {
+    let (lab, _turn) = own_lab();
+    let head = lone_head(&lab);
+    let driver = lab.run(0, actors(&lab));
+    lab.wait_for_finding("note[rank-missing]");
+    stop_all(&mut [driver, head]);
+    lab.report().names("rank-missing", &[]);
+}
+
+#[test]
+fn training_that_is_never_scheduled_is_not_clean() {
+    let (lab, _turn) = own_lab();
+    let head = lone_head(&lab);
+    let mut driver = lab.run(0, driver(&lab, PORT));
+    driver.wait_for("worker group");
+    stop_all(&mut [driver, head]);
+    let report = lab.report();
+    assert_eq!(
+        (report.json["verdict"].as_str(), report.findings()),
+        (Some("inconclusive"), vec![])
+    );
+}
