@@ -158,7 +158,7 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
     let doubt = if let Some(wait) = stuck.filter(|_| jobs.is_empty()) {
         format!("{}, and no known fault explains it", wait.describe(model))
     } else if jobs.is_empty() {
-        "no NCCL, Gloo or TCPStore traffic was seen".into()
+        "no traffic of NCCL, Gloo, TCPStore, MPI or JAX was seen".into()
     } else if let Some((job, _)) = jobs.iter().find(|(job, _)| !model.started_up(*job)) {
         format!(
             "start-up did not finish, and no known fault explains it{}",
