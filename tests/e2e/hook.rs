@@ -39,6 +39,8 @@ fn a_late_subgroup_whose_first_rank_is_missing() {
         "for the set-up of a Gloo group",
         "for all-reduce 2 of the world",
     ]);
+    let alone = lab.report_of(0);
+    alone.says(&["after joining the job, for the set-up of a Gloo group", "rank 2 on node1"]);
 }
 
 #[test]

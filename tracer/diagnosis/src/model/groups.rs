@@ -113,12 +113,6 @@ fn open(model: &Model, all: Vec<&Advert>) -> Option<Group> {
     let (job, library, latest) = all.last().map(|last| (last.job, last.library, last.at))?;
     let stands = |advert: &&&Advert| departure(model, advert).is_none_or(|left| left >= latest);
     let arrivals: Vec<&Advert> = all.iter().filter(stands).copied().collect();
-    let joined = |advert: &&Advert| {
-        let member = advert.publisher.and_then(|process| model[process].member.as_ref());
-        let own = member.iter().flat_map(|member| &member.joinings);
-        let own = own.filter(|joining| joining.published == advert.at);
-        own.map(|joining| joining.connected.is_some()).reduce(|a, b| a && b) == Some(true)
-    };
     // From NCCL 2.23 a root answers each rank as soon as its successor has come.
     let may_be_early = || {
         let heard: BTreeSet<_> = all.iter().filter_map(|advert| advert.rank).collect();
@@ -129,7 +123,7 @@ fn open(model: &Model, all: Vec<&Advert>) -> Option<Group> {
             && all.last().is_some_and(|last| last.world_size > Some(heard.len() as u32))
             && !all.iter().any(passed)
     };
-    let has_joined = arrivals.iter().any(joined);
+    let has_joined = arrivals.iter().any(|advert| model.has_served(advert));
     if has_joined && !may_be_early() {
         return None;
     }

@@ -304,6 +304,24 @@ impl Model {
         self.current_ranks(job).get(&rank).copied().or_else(silent)
     }
 
+    /// Whether a group of the whole job has formed, so that every rank is known to have started.
+    pub fn has_met(&self, job: JobRef) -> bool {
+        let Some(size) = self.world_size(job) else { return false };
+        let of_world = |advert: &&Advert| advert.job == job && advert.world_size == Some(size);
+        self.adverts.iter().filter(of_world).any(|advert| {
+            advert.publisher.is_some_and(|rank| !self.is_superseded(rank))
+                && self.has_served(advert)
+        })
+    }
+
+    /// Whether its publisher is captured, and got the connections that it published it for.
+    pub(super) fn has_served(&self, advert: &Advert) -> bool {
+        let member = advert.publisher.and_then(|process| self[process].member.as_ref());
+        let own = member.iter().flat_map(|member| &member.joinings);
+        let own = own.filter(|joining| joining.published == advert.at);
+        own.map(|joining| joining.connected.is_some()).reduce(|a, b| a && b) == Some(true)
+    }
+
     pub fn has_training_traffic(&self, job: JobRef) -> bool {
         self.sockets_of_job(job)
             .any(|socket| socket.protocol.is_training() && socket.is_connection())

@@ -25,7 +25,8 @@ rule! {
     /// one host it takes the job's listener and a rule that is proven.
     ///
     /// **Fix.** Allow TCP between the job's hosts on the whole ephemeral range and the master's port.
-    /// The finding gives the command for firewalld, ufw, nft or iptables.
+    /// Within one host, allow the loopback interface. The finding gives the command for firewalld,
+    /// ufw, nft or iptables.
     FirewallBlocked
 }
 

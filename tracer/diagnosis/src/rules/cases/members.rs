@@ -1,7 +1,9 @@
+use ranksnoop_capture::Rank;
 use serde_json::json;
 
 use super::Fault::{Absent, Planted};
 use super::{Case, Code};
+use crate::report::Report;
 use crate::scene::Scene;
 
 pub const WORLD_ID: &str = "/default_pg/0//cuda//0";
@@ -66,3 +68,25 @@ pub const ALL: &[Case] = &[
         scene.stopped()
     }),
 ];
+
+/// The fix that the first host alone gives when rank 1, on the second, stays away from a set-up.
+fn fix_for_uncaptured_rank(has_trained: bool) -> String {
+    let mut scene = Scene::new(2);
+    let ranks = scene.ranks(2);
+    let clients = scene.store(&ranks);
+    if has_trained {
+        scene.nccl_group(WORLD_ID, &[Some(clients[0]), Some(clients[1])]);
+        scene.wait(60);
+    }
+    scene.nccl_group("/default_pg/0//cuda//1", &[Some(clients[0]), None]);
+    let [finding] = &Report::of(&scene.stopped()[..1]).findings[..] else { panic!("not one") };
+    assert_eq!((finding.code, &finding.ranks), (Code::RankMissing, &[Rank(1)].into()));
+    finding.fix.clone()
+}
+
+#[test]
+fn the_world_size_is_in_doubt_only_until_the_whole_job_has_met() {
+    let (early, late) = (fix_for_uncaptured_rank(false), fix_for_uncaptured_rank(true));
+    assert!(early.contains("never meant to start"), "{early}");
+    assert!(!late.contains("never meant to start") && late.contains("on 10.0.0.2"), "{late}");
+}

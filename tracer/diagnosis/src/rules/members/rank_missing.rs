@@ -24,7 +24,7 @@ rule! {
     /// a single candidate. Otherwise the candidates are listed.
     ///
     /// **Fix.** If the rank is running, look at the line that the finding names. If it is not, look at the
-    /// launcher's log, or correct the world size if it was never meant to start.
+    /// launcher's log. Correct the world size only if the rank was never meant to start.
     RankMissing
 }
 
@@ -141,19 +141,33 @@ fn of_ranks(
     let ran_on =
         |rank: &&ProcessRef| model.ending_of(**rank).is_none_or(|ending| ending.request.is_some());
     let are_all_running = processes.iter().filter(ran_on).count() == ranks.len();
-    let Some(rank) = processes.first().filter(|_| are_all_running) else {
-        let fix = format!(
-            "look at the launcher's log for {who}; if that many ranks were never meant to start, correct {}",
-            model.terms_of_job(wait.job).size
-        );
-        return (format!("{who}{size} {verb}"), fix);
+    let (state, advice) = match processes.first().filter(|_| are_all_running) {
+        Some(rank) => ("although running", calls::advice(model, *rank)),
+        None if model.has_met(wait.job) => ("after joining the job", find(model, wait.job, ranks)),
+        None => {
+            let fix = format!(
+                "look at the launcher's log for {who}; if that many ranks were never meant to start, correct {}",
+                model.terms_of_job(wait.job).size
+            );
+            return (format!("{who}{size} {verb}"), fix);
+        }
     };
-    let (place, advice) = (set_up(model, wait), calls::advice(model, *rank));
     (
-        format!("{who}{size} {verb}, although running, for {place}"),
+        format!("{who}{size} {verb}, {state}, for {}", set_up(model, wait)),
         format!(
             "{advice}. Every rank of a group must reach that group's set-up, in the same order"
         ),
+    )
+}
+
+/// For ranks that have ended, or have no capture.
+fn find(model: &Model, job: JobRef, ranks: &BTreeSet<Rank>) -> String {
+    let heard = model[job].uncaptured.iter().filter(|one| ranks.contains(&one.rank));
+    let hosts = BTreeSet::from_iter(heard.map(|one| words::origin(model, &one.advert)));
+    let on = if hosts.is_empty() { String::new() } else { format!(" on {}", words::list(hosts)) };
+    format!(
+        "find out what became of {}{on}: `ranksnoop attach` shows where a running rank is, and the launcher's log shows one that ended",
+        words::ranks(ranks.iter().copied())
     )
 }
 
