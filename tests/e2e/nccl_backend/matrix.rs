@@ -85,8 +85,15 @@ fn a_newer_nccl_reads_a_file_from_windows_and_an_older_does_not() {
         let windows =
             "mount -t tmpfs home ~root; printf 'NCCL_SOCKET_IFNAME=eth0\\r\\n' > ~root/.nccl.conf";
         let script = format!("{windows}; exec \"$@\"");
-        let node = Backend::imitation(version).node(&lab, 0, 1, "world fail").env("HOME", "/root");
-        lab.run(0, node.under(&["unshare", "--mount", "sh", "-ec", &script, "sh"])).fails();
+        let node =
+            Backend::imitation(version).node(&lab, 0, 1, "gate world fail").env("HOME", "/root");
+        let mut node = lab.run(0, node.under(&["unshare", "--mount", "sh", "-ec", &script, "sh"]));
+        // The imitation fails within milliseconds, which PyTorch does not.
+        node.wait_for("at the gate");
+        let has_version = || lab.capture_text(0).contains(&format!("\"version\":\"{version}"));
+        crate::support::wait_until("NCCL's version is recorded", has_version, || node.output());
+        lab.open_gate();
+        node.fails();
         match copes {
             true => lab.report().is_quiet(),
             false => lab.report().names("no-interface", &["node0"]).says(&["a carriage return"]),
