@@ -1,6 +1,6 @@
 //! How PyTorch's process groups name their keys in the store, and where in its code a rank waits.
 
-use ranksnoop_capture::{Direction, Frame, Rank};
+use ranksnoop_capture::{Direction, Frame, Rank, StoreOp};
 
 use crate::model::{JobRef, Model, Process, Socket};
 
@@ -71,16 +71,19 @@ impl Process {
 }
 
 /// A client's connection and its other end, where the store is of a release that does not understand
-/// it, and has not answered.
+/// it. Such a store mostly stays silent, and sometimes answers what it takes the request for.
 pub fn misunderstanding(model: &Model, job: JobRef) -> Option<[&Socket; 2]> {
     let dialect = |socket: &Socket| store_dialect(model[socket.owner?].torch_version()?);
     model.sockets_of_job(job).find_map(|client| {
         let server = &model[client.counterpart.filter(|_| client.dialled.is_some())?];
         let (asked, understood) = (dialect(client)?, dialect(server)?);
         let differs = asked > understood || asked == 0 && understood > 0;
-        let is_unanswered = client.store_requests().next().is_some()
-            && !client.has_store_reply(Direction::Received);
-        (differs && is_unanswered).then_some([client, server])
+        // A nightly build's number does not say what its store understands, so it takes a sign too.
+        let validates = |own: &Socket| own.store_requests().any(|one| one.op == StoreOp::Validate);
+        let has_sign = !client.has_store_reply(Direction::Received)
+            || asked == 0 && model.sockets_of(server.owner?).any(validates);
+        let has_asked = client.store_requests().next().is_some();
+        (differs && has_asked && has_sign).then_some([client, server])
     })
 }
 

@@ -87,6 +87,21 @@ pub const ALL: &[Case] = &[
         scene.ask(client, "validate", "");
         scene.stopped()
     }),
+    (Code::VersionSkew, |fault| {
+        let mut scene = Scene::new(2);
+        let ranks = scene.ranks(2);
+        let versions = ["2.13.0", if fault == Planted { "1.13.1" } else { "2.4.1" }];
+        for (rank, version) in ranks.iter().zip(versions) {
+            scene.describe(*rank, json!({"libraries": {"torch_version": version}}));
+        }
+        let store = scene.listen(ranks[0], "10.0.0.1:29500", json!({}));
+        let [own, client] = [0, 1].map(|rank| scene.connect(ranks[rank], store));
+        scene.ask(own, "validate", "");
+        scene.ask(client, "add", "init/");
+        scene.answer(client, "add");
+        scene.exit(ranks[1], 1);
+        scene.stopped()
+    }),
     (Code::NoListener, |fault| {
         let mut scene = Scene::new(2);
         let head = with(&mut scene, 0, "ray", json!({}));

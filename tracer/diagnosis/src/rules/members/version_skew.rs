@@ -15,8 +15,8 @@ rule! {
     ///
     /// **How it is found.** The version is read from the library that each process has mapped. It takes
     /// the captures of hosts with both. It is a warning if the ranks connected all the same, and a
-    /// note if the job succeeded. Releases of PyTorch are named only when one's store does not answer
-    /// the other, as across 2.2 and 2.5.
+    /// note if the job succeeded. Releases of PyTorch are named only when one's store cannot
+    /// understand the other, as across 2.2 and 2.5.
     ///
     /// **Fix.** Install one release on every host, or point `LD_LIBRARY_PATH` at the same one.
     VersionSkew
@@ -54,7 +54,12 @@ fn of_stores(model: &Model, job: JobRef) -> Option<Finding> {
         ends.map(|end| (release(end).unwrap_or_default(), &model[end.host].name));
     let summary = format!("the job mixes PyTorch {own} on {here} with {other} on {there}");
     let mut finding = Finding::new(model, job, client.opened, Severity::Error, summary);
-    finding.cite(model, client.opened, client, format!("got no answer from the store on {there}"));
+    finding.cite(
+        model,
+        client.opened,
+        client,
+        format!("was not understood by the store on {there}"),
+    );
     finding.cause = Some("the stores of these releases number their requests differently".into());
     finding.blame(model, [client.host]);
     finding.fix = format!("use one PyTorch everywhere: on {here}, install torch=={other}");
