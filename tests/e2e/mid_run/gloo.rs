@@ -109,9 +109,10 @@ mod slow {
     }
 
     #[test]
-    fn one_rank_raises_and_all_end_with_the_same_status() {
+    fn one_rank_raises_and_the_others_fail_after_it() {
         let lab = Lab::new(3);
-        start(&lab, "raises 1").iter_mut().for_each(|rank| drop(rank.ends_with(1)));
+        // The status is mostly 1, but PyTorch may abort while Python shuts down.
+        start(&lab, "raises 1").iter_mut().for_each(|rank| drop(rank.fails()));
         lab.report().names_ranks("peer-died", &["node1"], "rank 1");
     }
 
