@@ -111,8 +111,12 @@ mod slow {
     #[test]
     fn one_rank_raises_and_the_others_fail_after_it() {
         let lab = Lab::new(3);
-        // The status is mostly 1, but PyTorch may abort while Python shuts down.
-        start(&lab, "raises 1").iter_mut().for_each(|rank| drop(rank.fails()));
+        for mut rank in start(&lab, "raises 1") {
+            // PyTorch may abort while Python shuts down.
+            if !rank.fails().contains("terminate called without an active exception") {
+                rank.ends_with(1);
+            }
+        }
         lab.report().names_ranks("peer-died", &["node1"], "rank 1");
     }
 
