@@ -138,8 +138,7 @@ fn of_ranks(
 ) -> (String, String) {
     let who = words::ranks(ranks.iter().copied());
     let size = size_of_job(model, wait).map_or(String::new(), |size| format!(" of {size}"));
-    let ran_on =
-        |rank: &&ProcessRef| model.ending_of(**rank).is_none_or(|ending| ending.request.is_some());
+    let ran_on = |rank: &&ProcessRef| model.own_ending_of(**rank).is_none();
     let are_all_running = processes.iter().filter(ran_on).count() == ranks.len();
     let (state, advice) = match processes.first().filter(|_| are_all_running) {
         Some(rank) => ("although running", calls::advice(model, *rank)),
@@ -166,7 +165,7 @@ fn find(model: &Model, job: JobRef, ranks: &BTreeSet<Rank>) -> String {
     let hosts = BTreeSet::from_iter(heard.map(|one| words::origin(model, &one.advert)));
     let on = if hosts.is_empty() { String::new() } else { format!(" on {}", words::list(hosts)) };
     format!(
-        "find out what became of {}{on}: `ranksnoop attach` shows where a running rank is, and the launcher's log shows one that ended",
+        "find out what became of {}{on}: `ranksnoop attach --all` on a rank's host shows where it is, and the launcher's log shows one that ended",
         words::ranks(ranks.iter().copied())
     )
 }
