@@ -44,6 +44,11 @@ fn quiet(program: Program) -> Program {
         .env("PYTHONUNBUFFERED", 1)
 }
 
+fn node(lab: &Lab, host: usize) -> Program {
+    let Launch::OnEachNode(node) = RAY.launch else { unreachable!() };
+    node(&RAY, lab, host, 2).env("HOME", lab.path(""))
+}
+
 fn driver(lab: &Lab, port: u16) -> Program {
     let program = line(&format!("{} {}", RAY.bin("python"), job("ray")));
     quiet(program).env("RAY_ADDRESS", format!("{MASTER}:{port}")).env("HOME", lab.path(""))
@@ -72,9 +77,7 @@ fn healthy() {
 #[test]
 fn a_wrapped_driver_says_how_to_see_its_ranks() {
     let (lab, _turn) = own_lab();
-    let Launch::OnEachNode(node) = RAY.launch else { unreachable!() };
-    let mut nodes =
-        [0, 1].map(|host| lab.spawn(host, node(&RAY, &lab, host, 2).env("HOME", lab.path(""))));
+    let mut nodes = [0, 1].map(|host| lab.spawn(host, node(&lab, host)));
     all_join(&mut nodes);
     assert!(
         lab.run(0, driver(&lab, PORT)).succeeds().contains("ranksnoop run -- ray start --block")
@@ -161,9 +164,8 @@ fn actors_that_join_by_address_are_healthy_and_then_one_is_late() {
 
 /// The head of a cluster whose other node never starts.
 fn lone_head(lab: &Lab) -> Running {
-    let Launch::OnEachNode(node) = RAY.launch else { unreachable!() };
-    let mut head = lab.run(0, node(&RAY, lab, 0, 2).env("HOME", lab.path("")));
-    head.wait_for("Ray runtime started");
+    let mut head = lab.run(0, node(lab, 0));
+    all_join(std::slice::from_mut(&mut head));
     head
 }
 

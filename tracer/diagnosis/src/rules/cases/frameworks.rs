@@ -26,6 +26,14 @@ fn exchange(scene: &mut Scene, ends: [End; 2]) {
     ends.into_iter().for_each(|end| scene.count(end, 24, 24));
 }
 
+fn ranks_with_torch(scene: &mut Scene, versions: [&str; 2]) -> Vec<Process> {
+    let ranks = scene.ranks(2);
+    for (rank, version) in ranks.iter().zip(versions) {
+        scene.describe(*rank, json!({"libraries": {"torch_version": version}}));
+    }
+    ranks
+}
+
 pub const ALL: &[Case] = &[
     (Code::RankMissing, |fault| {
         let mut scene = Scene::new(2);
@@ -77,11 +85,8 @@ pub const ALL: &[Case] = &[
     }),
     (Code::VersionSkew, |fault| {
         let mut scene = Scene::new(2);
-        let ranks = scene.ranks(2);
         let versions = ["2.4.1", if fault == Planted { "2.5.0" } else { "2.3.1" }];
-        for (rank, version) in ranks.iter().zip(versions) {
-            scene.describe(*rank, json!({"libraries": {"torch_version": version}}));
-        }
+        let ranks = ranks_with_torch(&mut scene, versions);
         let store = scene.listen(ranks[0], "10.0.0.1:29500", json!({}));
         let client = scene.connect(ranks[1], store);
         scene.ask(client, "validate", "");
@@ -89,11 +94,8 @@ pub const ALL: &[Case] = &[
     }),
     (Code::VersionSkew, |fault| {
         let mut scene = Scene::new(2);
-        let ranks = scene.ranks(2);
         let versions = ["2.13.0", if fault == Planted { "1.13.1" } else { "2.4.1" }];
-        for (rank, version) in ranks.iter().zip(versions) {
-            scene.describe(*rank, json!({"libraries": {"torch_version": version}}));
-        }
+        let ranks = ranks_with_torch(&mut scene, versions);
         let store = scene.listen(ranks[0], "10.0.0.1:29500", json!({}));
         let [own, client] = [0, 1].map(|rank| scene.connect(ranks[rank], store));
         scene.ask(own, "validate", "");
