@@ -2,6 +2,7 @@
 
 use nix::sys::signal::{Signal, kill, killpg};
 
+use crate::support::steering::Stopped;
 use crate::support::terminal::Terminal;
 use crate::support::user::{add_user, as_ada, granting};
 use crate::support::{Lab, Program, RANKSNOOP, wait_until};
@@ -155,6 +156,24 @@ fn no_signal_that_the_job_handles_ends_the_wrapper() {
     }
     job.stop();
     assert!(job.succeeds().starts_with(&(expected + "\n")), "{}", job.output());
+}
+
+#[test]
+fn every_signal_at_once_does_not_end_the_wrapper() {
+    let lab = Lab::new(1);
+    let numbers = Vec::from_iter((libc::SIGRTMIN()..=libc::SIGRTMAX()).chain([libc::SIGXCPU]));
+    let mut job = lab.run(0, Program::python(&format!(
+        "left = set({numbers:?}); signal.pthread_sigmask(signal.SIG_BLOCK, left); print('ready')\n\
+         while left: left.remove(signal.sigwait(left))"
+    )));
+    let wrapper = job.wait_for("ready").pid();
+    let stopped = Stopped::new(wrapper);
+    for number in numbers {
+        // SAFETY: the call takes only integers.
+        assert_eq!(unsafe { libc::killpg(wrapper.as_raw(), number) }, 0);
+    }
+    drop(stopped);
+    job.succeeds();
 }
 
 #[test]

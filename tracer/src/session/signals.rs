@@ -84,6 +84,8 @@ fn install_handlers() -> io::Result<UnixStream> {
             let mut action: libc::sigaction = std::mem::zeroed();
             action.sa_sigaction = on_signal as *const () as usize;
             action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
+            // Signals that come together would otherwise nest, and overflow the small alternate stack.
+            action.sa_mask = *SigSet::all().as_ref();
             libc::sigaction(signal, &action, std::ptr::null_mut())
         })?;
     }
