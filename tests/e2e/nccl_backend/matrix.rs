@@ -90,8 +90,7 @@ fn a_newer_nccl_reads_a_file_from_windows_and_an_older_does_not() {
         let mut node = lab.run(0, node.under(&["unshare", "--mount", "sh", "-ec", &script, "sh"]));
         // The imitation fails within milliseconds, which PyTorch does not.
         node.wait_for("at the gate");
-        let has_version = || lab.capture_text(0).contains(&format!("\"version\":\"{version}"));
-        crate::support::wait_until("NCCL's version is recorded", has_version, || node.output());
+        lab.wait_for_capture(0, &format!("\"version\":\"{version}"));
         lab.open_gate();
         node.fails();
         match copes {

@@ -61,6 +61,12 @@ impl Lab {
         wait_until(pattern, matches, || self.sh(host, "ss -tanp"));
     }
 
+    /// Waits until the host's capture has this text. What comes from /proc is read only while its
+    /// process lives, so a test holds a brief one until then.
+    pub fn wait_for_capture(&self, host: usize, text: &str) {
+        wait_until(text, || self.capture_text(host).contains(text), || self.capture_text(host));
+    }
+
     /// Waits for what only the captures of several hosts show.
     pub fn wait_for_finding(&self, finding: &str) {
         let report = || {
