@@ -82,6 +82,19 @@ fn a_job_that_root_hands_to_a_user_is_that_users() {
 }
 
 #[test]
+fn a_job_that_is_found_amid_exec_has_its_label() {
+    let lab = Lab::new(1);
+    let watch = idle_watch(&lab, 0, &[]);
+    for id in 1..=12 {
+        let mut job = lab.spawn(0, lone_rank(id, "time.sleep(3600)").under(&["env"; 200]));
+        let count = |output: String| output.matches("found a job").count();
+        wait_until("it is found", || count(watch.output()) == id as usize, || watch.output());
+        assert!(watch.output().contains(&format!("[slurm-{id}] found a job")));
+        job.stop();
+    }
+}
+
+#[test]
 fn the_oldest_captures_go_and_nothing_else() {
     let lab = Lab::new(1);
     lab.watch(0, &[]).stop();

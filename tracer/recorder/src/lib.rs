@@ -12,6 +12,7 @@ mod elf;
 pub mod firewall;
 mod holders;
 pub mod host;
+mod invocation;
 mod job_files;
 mod jobs;
 mod kernel;

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use nix::time::ClockId;
 use ranksnoop_ebpf::{HIDDEN_PID, TaskRecord};
 
+use super::invocation::Invocation;
 use super::job_files::Root;
 use super::libraries::Inspection;
 use super::proc::Handle;
@@ -42,7 +43,11 @@ impl Processes {
             && parts.last().is_some_and(|name| executable.contains(name.as_str()))
         {
             facts.executable = Some(executable);
-            complete(&mut facts, &process);
+            let invocation = match facts.launch {
+                Some(_) => Invocation::of_member(&process),
+                None => Invocation::of_outsider(&process),
+            };
+            complete(&mut facts, &process, invocation.ok());
         }
         out.push(self.announce(HostTime(task.head.time), facts));
     }
@@ -104,12 +109,20 @@ impl Processes {
 
     /// Like [`Self::id`], but it notices that a pid has been reused.
     pub fn look_up(&mut self, pid: u32, out: &mut Vec<Event>) -> ProcessId {
-        self.describe(pid, Handle::open(Pid(pid)).as_ref(), None, out)
+        let process = Handle::open(Pid(pid));
+        let invocation = || Invocation::of_outsider(process.as_ref()?).ok();
+        self.describe(pid, process.as_ref(), None, invocation, out)
     }
 
     /// Describes a running process as one of the job's.
-    pub fn adopt(&mut self, process: &Handle, launch: LaunchId, out: &mut Vec<Event>) -> ProcessId {
-        self.describe(process.pid.0, Some(process), Some(launch), out)
+    pub fn adopt(
+        &mut self,
+        process: &Handle,
+        launch: LaunchId,
+        invocation: Option<Invocation>,
+        out: &mut Vec<Event>,
+    ) -> ProcessId {
+        self.describe(process.pid.0, Some(process), Some(launch), || invocation, out)
     }
 
     fn describe(
@@ -117,6 +130,7 @@ impl Processes {
         pid: u32,
         process: Option<&Handle>,
         launch: Option<LaunchId>,
+        invocation: impl FnOnce() -> Option<Invocation>,
         out: &mut Vec<Event>,
     ) -> ProcessId {
         let stat = process.and_then(Handle::stat);
@@ -132,7 +146,7 @@ impl Processes {
             if let Some(process) = process {
                 facts.executable = process.link("exe");
                 facts.netns = process.netns().unwrap_or(Netns(0));
-                complete(&mut facts, process);
+                complete(&mut facts, process, invocation());
             }
             out.push(self.announce(now(), facts));
         }
@@ -173,12 +187,9 @@ impl Processes {
     }
 }
 
-/// Adds what only /proc has. An outsider's environment is never read.
-fn complete(facts: &mut ProcessFacts, process: &Handle) {
-    let read = |file| process.text(file);
-    let environ = facts.launch.and_then(|_| read("environ"));
-    // Both read as empty once the process is dying, and only an environment can really be empty.
-    let Some(cmdline) = read("cmdline").filter(|cmdline| !cmdline.is_empty()) else { return };
+/// Adds what only /proc has.
+fn complete(facts: &mut ProcessFacts, process: &Handle, invocation: Option<Invocation>) {
+    let Some(Invocation { cmdline, environ }) = invocation else { return };
     facts.script = command_line::script(&cmdline);
     if let Some(environ) = environ {
         // Until it is seen to have loaded RCCL.

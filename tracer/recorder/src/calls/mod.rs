@@ -15,6 +15,7 @@ use self::details::Details;
 use self::library::LibraryCalls;
 pub use self::line::{LibraryCall, Line, Outcome, Paths};
 use super::client::Client;
+use super::invocation::Invocation;
 use super::kernel::Kernel;
 use super::ledger::{Ledgers, Moment};
 use super::parse::{self, Record};
@@ -110,7 +111,8 @@ impl CallTracer {
             };
             count += 1;
             let mut events = Vec::new();
-            self.processes.adopt(&process, LAUNCH, &mut events);
+            let invocation = Invocation::of_member(&process).ok();
+            self.processes.adopt(&process, LAUNCH, invocation, &mut events);
             self.out.extend(events.into_iter().map(Reply::Event));
             let blocked = threads::of(&process)
                 .into_iter()

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use procfs::process::Stat;
 
 use super::Recorder;
+use crate::invocation::{Invocation, Unreadable};
 use crate::jobs::Origin;
 use crate::libraries::Occasion;
 use crate::proc::Handle;
@@ -87,7 +88,7 @@ impl Recorder {
         adopted.or_else(|| self.kernel.as_ref()?.launch_of(pid))
     }
 
-    /// Looks at every process, if that is due. Returns how many it has adopted.
+    /// Looks at every process, if that is due. Returns how many it has found.
     pub(super) fn search(&mut self) -> usize {
         if self.adoption.next_search > Some(Instant::now()) {
             return 0;
@@ -124,10 +125,15 @@ impl Recorder {
             self.demand.linger(now());
             self.hook(true);
         }
-        let mut adopted = Vec::new();
+        let (mut adopted, mut put_off) = (Vec::new(), Vec::new());
         for stat in newcomers {
-            match self.adopt_one(stat) {
-                Ok(process) => adopted.push(process),
+            let follows_parent = put_off.contains(&stat.ppid);
+            match if follows_parent { Ok(None) } else { self.adopt_one(stat) } {
+                Ok(Some(process)) => adopted.push(process),
+                Ok(None) => {
+                    put_off.push(stat.pid);
+                    self.adoption.hint(stat.pid as u32, Hint::NewProgram);
+                }
                 // One that comes and goes later on was never part of what the user asked about.
                 Err(_) if self.ticks > 0 => {}
                 Err(error) => self
@@ -147,12 +153,17 @@ impl Recorder {
                 threads::folded(threads::of(&handle), |inode| self.sockets.with_inode(inode));
             self.out.push(Event { t: now(), body: Body::Threads { process: *process, threads } });
         }
-        adopted.len()
+        adopted.len() + put_off.len()
     }
 
-    fn adopt_one(&mut self, stat: &Stat) -> Result<ProcessId> {
+    /// `None` amid `exec`: a launch is named, and joins a job, by what is read of it here.
+    fn adopt_one(&mut self, stat: &Stat) -> Result<Option<ProcessId>> {
         let pid = Pid(stat.pid as u32);
         let handle = Handle::started_at(pid, stat.starttime).context(ENDED)?;
+        let earlier = match Invocation::of_member(&handle) {
+            Err(Unreadable::AmidExec) => return Ok(None),
+            read => read.ok(),
+        };
         let netns = match self.watch(&handle) {
             Err(_) if handle.netns().is_err() => anyhow::bail!(ENDED),
             netns => netns?,
@@ -166,7 +177,9 @@ impl Recorder {
         self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
         self.ledgers.iter().for_each(|ledgers| ledgers.adopt(handle.clone()));
         let mut events = Vec::new();
-        let process = self.processes.adopt(&handle, launch, &mut events);
+        // The kernel reports only an `exec` that ends from here on.
+        let invocation = Invocation::of_member(&handle).ok().or(earlier);
+        let process = self.processes.adopt(&handle, launch, invocation, &mut events);
         if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
             self.new_launch(facts.program().into(), netns, true);
             if let (Hooks::Watch, Some(watched)) = (self.hooks, self.watched.get(&netns)) {
@@ -183,6 +196,6 @@ impl Recorder {
             self.demand.note_found(process, now());
         }
         self.scope.release_process(process, &mut self.out);
-        Ok(process)
+        Ok(Some(process))
     }
 }
