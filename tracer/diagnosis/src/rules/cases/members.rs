@@ -90,3 +90,25 @@ fn the_world_size_is_in_doubt_only_until_the_whole_job_has_met() {
     assert!(early.contains("never meant to start"), "{early}");
     assert!(!late.contains("never meant to start") && late.contains("on 10.0.0.2"), "{late}");
 }
+
+#[test]
+fn a_stores_high_count_is_no_fault_if_the_rank_may_be_an_agents() {
+    let is_blamed = |environment| {
+        let mut scene = Scene::new(2);
+        let (server, rank) = (scene.outsider(0, "python"), scene.process(1, "train.py"));
+        scene.describe(rank, json!({"environment": environment}));
+        let listener = scene.listen(server, "10.0.0.1:29500", json!({}));
+        let client @ [near, far] = scene.connect(rank, listener);
+        scene.ask(client, "ping", "");
+        scene.answer(client, "ping");
+        scene.send([far, near], json!({"kind": "store-arrivals", "count": 4}));
+        scene.publish(client, 1, 2, "");
+        scene.exit(rank, 1);
+        let findings = Report::of(&scene.stopped()).findings;
+        findings.iter().any(|finding| finding.code == Code::WrongServer)
+    };
+    assert!(is_blamed(json!({})));
+    assert!(!is_blamed(json!({"TORCHELASTIC_RESTART_COUNT": "0"})));
+    // It ended before its variables were read.
+    assert!(!is_blamed(json!(null)));
+}

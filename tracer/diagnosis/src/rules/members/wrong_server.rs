@@ -94,7 +94,9 @@ fn old_store(model: &Model, client: &Socket) -> Option<Finding> {
     let world_size =
         model[key].member.as_ref()?.world_size.filter(|size| count > u64::from(*size))?;
     // torchrun's agent keeps its store across restarts, and a process may come to it again.
+    // Only its variables show that a rank is not an agent's.
     let again = model[key].attempt().is_some()
+        || model[key].facts.environment.is_none()
         || model.sockets_of(key).any(|other| {
             other.opened < client.opened && other.has_store_reply(Direction::Received)
         });
