@@ -25,12 +25,15 @@ fn each_alert_fires_when_it_should_and_no_sooner() {
 fn watch_writes_valid_metrics_and_all_that_the_alerts_name() {
     let lab = Lab::new(1);
     let file = lab.path("watch.prom");
-    let watch = lab.watch(0, &["--metrics", &file]);
+    let mut watch = lab.watch(0, &["--metrics", &file]);
 
     // Only a job that outlives its fault has findings of its own.
     let _squatter = lab.outsider(0, squatter(29500));
-    let job = Program::python("try: socket.create_server(('', 29500))\nfinally: time.sleep(3600)");
+    let bind = "try: socket.create_server(('', 29500))\nfinally: time.sleep(3600)";
+    let job = Program::python(&(lab.gate("go") + bind));
     let _job = lab.spawn(0, job.env("RANK", 0).env("WORLD_SIZE", 1).env("MASTER_PORT", 29500));
+    watch.wait_for("found a job");
+    lab.open_gate();
     let metrics = || fs::read_to_string(&file).unwrap_or_default();
     wait_until("it has a finding", || metrics().contains("training_job=\""), || watch.output());
 

@@ -155,15 +155,10 @@ fn a_secret_in_a_store_value_the_environment_or_the_command_line_is_in_no_captur
 #[test]
 fn a_secret_in_the_place_of_a_script_or_a_program_is_in_no_capture() {
     let lab = Lab::new(1);
-    let train =
-        format!("import os, socket, time; socket.create_server(('', 7000))\n{}", lab.gate("go"));
-    fs::write(lab.path("train.py"), train).unwrap();
+    fs::write(lab.path("train.py"), "import socket; socket.create_server(('', 7000))").unwrap();
     let job = Program::new(&[PYTHON, "-mtrain", "--api-key", "hunter2"]);
-    let mut job = lab.run(0, job.env("PYTHONPATH", lab.path("")));
-    lab.wait_at("go");
-    lab.wait_for_capture(0, r#""script":"train""#);
-    lab.open_gate();
-    job.succeeds();
+    lab.run_brief(0, job).succeeds();
+    assert!(lab.capture_text(0).contains(r#""script":"train""#));
     assert!(!lab.capture_text(0).contains("hunter2"));
     for word in ["TOKEN=hunter2", "URL=http://host/hunter2", "hunter2", "python --key hunter2"] {
         lab.forget_captures();

@@ -67,6 +67,22 @@ impl Lab {
         wait_until(text, || self.capture_text(host).contains(text), || self.capture_text(host));
     }
 
+    /// As [`Self::run`], for the lab's first job, if that is Python and could end before it has been read.
+    /// The lab's folder is its `PYTHONPATH`.
+    pub fn run_brief(&self, host: usize, program: Program) -> Running {
+        let hold = format!(
+            "import atexit, os, time\ndef hold(): exec({:?})\natexit.register(hold)\n\
+             os._exit = lambda status, leave=os._exit: (hold(), leave(status))",
+            self.gate("read")
+        );
+        std::fs::write(self.path("sitecustomize.py"), hold).unwrap();
+        let job = self.run(host, program.env("PYTHONPATH", self.path("")));
+        self.wait_at("read");
+        self.wait_for_capture(host, r#""environment":{"#);
+        self.open("read");
+        job
+    }
+
     /// Waits for what only the captures of several hosts show.
     pub fn wait_for_finding(&self, finding: &str) {
         let report = || {
