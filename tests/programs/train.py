@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -154,7 +155,11 @@ def send_and_exit():
     if dist.get_rank() == 0:
         dist.recv(torch.empty(1024), 1)
     else:
+        sockets = [int(path.name) for path in Path("/proc/self/fd").iterdir() if path.is_socket()]
         dist.send(torch.ones(1024), 0)
+        # As in `set_and_exit`, but Gloo's thread aborts if its epoll descriptor is closed.
+        for number in sockets:
+            os.close(number)
         os._exit(0)
 
 
