@@ -142,9 +142,10 @@ impl Guest {
         fs::write(root.join("init"), init).unwrap();
         sh(root, "chmod 755 . init; find . ! -name initrd | cpio -o -H newc --quiet > initrd");
         let (qemu, console) = Architecture::of(&self.release).machine();
+        // On a busy machine the emulated timer can miss the ticks that x86 waits for at boot.
         format!(
             "{qemu} -accel tcg -nographic -no-reboot -kernel {}/boot/vmlinuz-* -initrd {}/initrd \
-             -append 'console={console} quiet panic=-1 mitigations=off {parameters}'",
+             -append 'console={console} quiet panic=-1 mitigations=off no_timer_check {parameters}'",
             self.kernel.display(),
             root.display()
         )
