@@ -1,6 +1,6 @@
 //! What `watch` says of jobs that start later, or that it finds running.
 
-use super::{idle_watch, in_slurm_job, metric, wait_for_metric};
+use super::{idle_watch, in_slurm_job, wait_for_metric};
 use crate::support::{Lab, Outcome, Program, nccl_library, squatter, stop_all};
 
 #[test]
@@ -76,7 +76,8 @@ fn two_jobs_at_once_are_judged_apart() {
     wait_for_metric(&lab, "ranksnoop_stalled_ranks", 2.0);
     let open =
         r#"ranksnoop_job_findings{training_job="slurm-11",code="rank-stalled",severity="note"}"#;
-    assert_eq!([open, "ranksnoop_jobs"].map(|series| metric(&lab, series)), [Some(1.0); 2]);
+    wait_for_metric(&lab, open, 1.0);
+    wait_for_metric(&lab, "ranksnoop_jobs", 1.0);
 
     lab.open_gate();
     wait_for_metric(&lab, "ranksnoop_stalled_ranks", 0.0);
