@@ -160,16 +160,16 @@ impl Recorder {
     fn adopt_one(&mut self, stat: &Stat) -> Result<Option<ProcessId>> {
         let pid = Pid(stat.pid as u32);
         let handle = Handle::started_at(pid, stat.starttime).context(ENDED)?;
-        let earlier = match Invocation::of_member(&handle) {
-            Err(Unreadable::AmidExec) => return Ok(None),
-            read => read.ok(),
-        };
         let netns = match self.watch(&handle) {
             Err(_) if handle.netns().is_err() => anyhow::bail!(ENDED),
             netns => netns?,
         };
         // It may have run a setuid program since it was selected.
         self.client.check(&handle)?;
+        let earlier = match Invocation::of_member(&handle) {
+            Err(Unreadable::AmidExec) => return Ok(None),
+            read => read.ok(),
+        };
         let uid = handle.status().context(ENDED)?.ruid;
         let inherited =
             self.launch_of(stat.ppid as u32).filter(|launch| !self.jobs.is_left_by(*launch, uid));
