@@ -13,6 +13,8 @@ use crate::terminal::inert;
 pub const MOST_HOSTS: usize = 4096;
 const LARGEST_FILE: u64 = 4 << 20;
 const LONGEST_NAME: usize = 255;
+const MOST_SLOTS: u16 = 1023;
+const PORT_REMEDY: &str = "Give a port with --ssh 'ssh -p PORT'";
 
 /// A name that no program takes for an option, and no shell for more than a word.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -27,11 +29,7 @@ impl HostName {
         };
         let (user, host) = name.rsplit_once('@').unwrap_or(("_", name));
         let is_address = host.parse::<Ipv6Addr>().is_ok();
-        ensure!(
-            is_address || !host.contains(':'),
-            "`{}` has a colon. Give a port with --ssh 'ssh -p PORT'",
-            inert(name)
-        );
+        ensure!(is_address || !host.contains(':'), "`{}` has a colon. {PORT_REMEDY}", inert(name));
         // A resolver would take a bare number for an address.
         let is_host = is_address || is_word(host) && !is_number(host);
         ensure!(
@@ -80,40 +78,73 @@ struct Hosts {
 }
 
 impl Hosts {
-    /// Open MPI's `slots=8` and MPICH's `:8` say how many ranks a host takes, and are passed over.
     fn add_file(&mut self, text: &str) -> Result<()> {
         let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
         for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
             let line = line.split('#').next().unwrap_or_default();
-            let list = match line.split_once('=') {
-                Some((before, _)) => before.trim().rsplit_once(char::is_whitespace).unzip().0,
-                None => Some(line),
-            };
-            let list = list.with_context(|| format!("line {number} has a setting and no host"))?;
-            let list = match list.trim().split_once(':') {
-                Some((host, slots)) if is_number(slots) => host,
-                _ => list,
-            };
-            self.add_list(list).with_context(|| format!("line {number}"))?;
+            self.add_list(line).with_context(|| format!("line {number}"))?;
         }
         Ok(())
     }
 
+    /// Open MPI's `slots=8` and MPICH's `:8` say how many ranks a host takes, and are passed over.
     fn add_list(&mut self, list: &str) -> Result<()> {
+        let list = Vec::from_iter(list.split('=').map(str::trim)).join("=");
         let mut in_brackets = false;
         let separates = |c: char| {
             in_brackets = c == '[' || in_brackets && c != ']';
             !in_brackets && (c == ',' || c.is_whitespace())
         };
-        for pattern in list.split(separates).filter(|pattern| !pattern.is_empty()) {
-            for name in expand(pattern)? {
-                if self.known.insert(name.to_ascii_lowercase()) {
-                    self.names.push(HostName::new(&name)?);
+        let mut previous = None;
+        for word in list.split(separates).filter(|word| !word.is_empty()) {
+            let kind = match previous {
+                None if word.contains('=') => {
+                    bail!("`{}` is a setting, and has no host", inert(word))
                 }
-            }
-            within_limit(self.names.len())?;
+                _ if word.contains('=') => Word::Setting,
+                // The rest of a value such as `binding=user:0,1`.
+                Some(Word::Setting) if is_number(&word.replace(['+', '-', ':'], "")) => {
+                    Word::Setting
+                }
+                _ => self.add_pattern(word).map(|()| Word::Host)?,
+            };
+            previous = Some(kind);
         }
         Ok(())
+    }
+
+    fn add_pattern(&mut self, word: &str) -> Result<()> {
+        for name in expand(&without_slots(word)?)? {
+            if self.known.insert(name.to_ascii_lowercase()) {
+                self.names.push(HostName::new(&name)?);
+            }
+        }
+        within_limit(self.names.len())
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Word {
+    Host,
+    Setting,
+}
+
+/// `n1:8` gives `n1`, and `[fd00::1]:8` gives `fd00::1`. A number that is too large for a count of
+/// ranks is refused as a port.
+fn without_slots(word: &str) -> Result<String> {
+    let is_slots = |text: &str| text.parse::<u16>().is_ok_and(|slots| slots <= MOST_SLOTS);
+    let word = match word.rsplit_once(':') {
+        Some((host, slots)) if is_slots(slots) && (!host.contains(':') || host.ends_with(']')) => {
+            host
+        }
+        _ => word,
+    };
+    match word.split_once('[').and_then(|(user, rest)| Some((user, rest.split_once(']')?))) {
+        Some((user, (address, port))) if address.parse::<Ipv6Addr>().is_ok() => {
+            ensure!(port.is_empty(), "`{}` has a port. {PORT_REMEDY}", inert(word));
+            Ok(format!("{user}{address}"))
+        }
+        _ => Ok(word.into()),
     }
 }
 
@@ -185,6 +216,9 @@ mod tests {
             ("gpu[08-10,012]", "gpu08 gpu09 gpu10 gpu012"),
             ("r[1-2]n[9-10].ib", "r1n9.ib r1n10.ib r2n9.ib r2n10.ib"),
             (" a, b\nc,,A,", "a b c"),
+            ("n1:8,n[2-3]:8 ada@n4:1", "n1 n2 n3 ada@n4"),
+            ("[fd00::1],ada@[fd00::2]:8,fd00::3:8", "fd00::1 ada@fd00::2 fd00::3:8"),
+            ("a slots=8, b slots=8", "a b"),
             ("ada@10.0.0.[1, 3],fd00::1", "ada@10.0.0.1 ada@10.0.0.3 fd00::1"),
         ] {
             assert_eq!(names(list).unwrap(), expected);
@@ -199,6 +233,8 @@ mod tests {
             "\u{feff}a\r\n\r\n  b[1-2]\t\r\n",
             "# rack=1\ra # spare: c\rb1,b2\r",
             "a slots=8 max_slots=8\nb1\tslots = 8\nb2 slots=8 # new\n",
+            "a slots=8, b1 slots = 8 max_slots=8,b2 slots=8\n",
+            "a:8,b1:8 b2:8\n",
             "a:8\nb1:8 binding=user:0,1\nb2\nb2\n",
         ] {
             assert_eq!(in_file(text).unwrap(), "a b1 b2", "{text:?}");
@@ -207,8 +243,9 @@ mod tests {
 
     #[test]
     fn options_and_shell_text_are_no_names() {
-        for list in ["-oProxyCommand=x", "ada@-x", "-x@a", "a;b", "$(id)", "`id`", "a'b", "a]", "8"]
-        {
+        assert!(names("-oProxyCommand=x").unwrap_err().contains("has no host"));
+        assert_eq!(names("a -oProxyCommand=x").unwrap(), "a");
+        for list in ["-oProxyCommand", "ada@-x", "-x@a", "a;b", "$(id)", "`id`", "a'b", "a]", "8"] {
             assert!(names(list).unwrap_err().contains("is no host name"), "{list}");
         }
         assert!(!names("a\x1bc").unwrap_err().contains('\x1b'));
@@ -222,6 +259,7 @@ mod tests {
             (names("n[3-1]"), "`3-1` is no rising range"),
             (names("n[]"), "no rising range"),
             (names("n:2222"), "ssh -p PORT"),
+            (names("[fd00::1]:2222"), "ssh -p PORT"),
             (names("n[0-4294967295]"), "limit of 4096"),
             (names("a[0-99]b[0-99]"), "limit of 4096"),
             (names("a[1-4096],b"), "limit of 4096"),
@@ -229,7 +267,7 @@ mod tests {
             (names("@/dev/zero"), "over 4 MiB"),
             (in_file("# none\n"), "names no host"),
             (in_file("a\r\nb 8\r\n"), "line 2: `8` is no host name"),
-            (in_file("a\nslots=8\n"), "line 2 has a setting and no host"),
+            (in_file("a\nslots=8\n"), "line 2: `slots=8` is a setting, and has no host"),
             (in_file(b"\xff\xfea\0"), "UTF-8"),
         ] {
             assert!(refusal.as_ref().unwrap_err().contains(phrase), "{refusal:?}");
