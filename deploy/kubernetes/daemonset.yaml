@@ -58,6 +58,7 @@ spec:
               drop: [ALL]
               add:
                 - SYS_ADMIN # Entering a job's network. It includes BPF and PERFMON.
+                - SYS_CHROOT # Entering a job's mounts, so that probes keep none of them busy.
                 - SYS_PTRACE # The /proc files of other users' processes, and Python stacks.
                 - DAC_READ_SEARCH # Reaching those files.
                 - SETUID # Giving up root, and reading a job's files as its user.

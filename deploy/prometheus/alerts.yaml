@@ -46,7 +46,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "ranksnoop on {{ $labels.instance }} has lost events"
-          description: Its captures have gaps, so it may miss a fault. Check that it gets processor time.
+          description: Its captures have gaps, so it may miss a fault. Check that it gets processor time, and that its folder and --keep have room.
 
       - alert: RanksnoopKeepsSystemCallsHooked
         expr: rate(ranksnoop_syscalls_hooked_seconds_total[1h]) > 0.5

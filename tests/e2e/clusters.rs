@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::support::{Lab, Program, RANKSNOOP, all_succeed, nccl_library, stop_all};
+use crate::support::{
+    Lab, Outcome, Program, RANKSNOOP, all_succeed, in_tests, nccl_library, stop_all,
+};
 
 /// An MPI program that starts NCCL. `MPI_Init` and `MPI_Finalize` need the launcher's descriptor.
 /// It sends no MPI message: after any, MPICH 4.0 over UCX's TCP can hang in `MPI_Finalize`.
@@ -53,7 +55,7 @@ fn mpich_wraps_each_rank_of_real_nccl() {
 fn one_rank_of_hundreds_holds_up_every_group() {
     let folder = tempfile::tempdir().unwrap();
     crate::support::cluster::Cluster::write_groups(32, 77, folder.path());
-    let report = crate::support::Outcome::of(&[folder.path().into()]);
+    let report = Outcome::of(&[folder.path().into()]);
     assert_eq!(report.column("findings", "hosts"), [r#"["gpu-0009"]"#]);
     report.says(&["[rank-missing]", "rank 77 of 256", "pid 5005"]);
 }
@@ -70,11 +72,13 @@ fn a_failed_run_and_a_good_one_in_one_folder_beside_a_damaged_file() {
     );
     fs::write(lab.path("captures/node7-damaged.jsonl.zst"), b"\x28\xb5\x2f\xfd nonsense").unwrap();
 
-    let report = lab.report();
-    report.names("loopback-advertised", &["node1"]).says(&["2 runs, of which the latest is clean"]);
+    let latest = lab.report();
+    latest.is_quiet().says(&["superseded: faults", "1 path could not be read"]);
+    let report = Outcome::of(&[lab.path("captures").into(), "--all-runs".into()]);
+    report.names("loopback-advertised", &["node1"]).says(&["2 runs, of which run 1 is faults"]);
     assert_eq!(report.column("runs", "verdict"), ["faults", "clean"]);
     let output =
-        lab.spawn(0, Program::new(&[RANKSNOOP, "report", &lab.path("captures")])).ends_with(1);
+        lab.spawn(0, Program::new(&[RANKSNOOP, "report", &lab.path("captures")])).ends_with(3);
     assert!(
         output.contains("warning: cannot read") && output.contains("node7-damaged"),
         "{output}"
@@ -91,9 +95,25 @@ fn hosts_of_one_name_behind_nat_with_one_capture_missing() {
     all_succeed([lab.run(0, rank(0)), lab.run(1, rank(1)), lab.spawn(2, rank(2))]);
     let report = lab.report();
     assert_eq!(
-        report.is_clean().column("ranks", "host")[..2],
+        report.lacks_ranks_of(3).column("ranks", "host")[..2],
         ["worker@192.168.77.1", "worker@192.168.77.2"]
     );
     assert_eq!(report.column("ranks", "captured"), ["true", "true", "false"]);
     assert!(report.column("ranks", "job").iter().all(|job| job == "python"));
+}
+
+#[test]
+fn the_prolog_removes_its_nodes_old_captures_and_nothing_else() {
+    let lab = Lab::new(1);
+    let (scripts, jobs) = (lab.path("slurm"), lab.path("jobs"));
+    let left = lab.sh(0, &format!(
+        "cp -r {} {scripts}; umask 022; mkdir {jobs}; cd {jobs}
+         printf 'RANKSNOOP=true\\nRANKSNOOP_DIR={jobs}\\nRANKSNOOP_RUN={scripts}\\nRANKSNOOP_KEEP_JOBS=2' > {scripts}/ranksnoop.conf
+         job() {{ mkdir -p $1; touch $1/a.jsonl.zst $1/report.txt $4; chown -R $2 $1; touch -d \"$3 days ago\" $1; }}
+         job 1/node0 4242 15; job 1/node1 4242 15; job 2/node0 4242 13; job 3/node0 4242 15 3/node0/notes
+         job 4/node0 4343 3; job 5/node0 4343 2; job 6/node0 4343 1; job 7/node0 4343 20; touch {scripts}/7-node0.pid
+         SLURM_JOB_ID=8 SLURM_JOB_UID=4343 SLURMD_NODENAME=node0 {scripts}/prolog.sh; echo */* 3/node0/*",
+        in_tests("../deploy/slurm")
+    ));
+    assert_eq!(left, "1/node1 2/node0 3/node0 6/node0 7/node0 8/node0 3/node0/notes\n");
 }

@@ -121,7 +121,7 @@ fn what_is_no_capture() {
 #[test]
 fn stored_captures_of_every_format_open_whole() {
     for case in stored::cases() {
-        let report = Outcome::of(&[case.clone().into()]);
+        let report = Outcome::of(&[case.clone().into(), "--all-runs".into()]);
         assert_eq!(report.json["partial"], false);
         let name = case.rsplit_once("captures/").unwrap().1.replace('/', "-");
         insta::assert_snapshot!(name, format!("{}\n{:?}", report.text, report.protocols()));

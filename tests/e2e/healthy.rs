@@ -16,7 +16,10 @@ fn clean_torch_job(lab: &Lab, ranks: usize) -> Outcome {
     assert_eq!(report.column("ranks", "stage"), vec!["done"; ranks]);
     assert!(report.column("ranks", "job").windows(2).all(|pair| pair[0] == pair[1]));
     for host in 0..lab.network.hosts.len() {
-        lab.report_of(host).is_clean();
+        match lab.network.hosts.len() {
+            1 => lab.report_of(host).is_clean(),
+            _ => lab.report_of(host).lacks_ranks_of(ranks),
+        };
     }
     report
 }
@@ -176,7 +179,7 @@ fn nccl_on_four_hosts_is_labelled_without_a_port() {
             _ => &["nccl-bootstrap", "nccl-data", "nccl-proxy", "nccl-ras"],
         };
         assert_eq!(Vec::from_iter(report.protocols()), expected);
-        lab.report_of(2).is_clean();
+        lab.report_of(2).lacks_ranks_of(4).says(&["1 of 4 ranks was seen"]);
     }
 }
 

@@ -120,7 +120,7 @@ fn a_proxy_variable_catches_an_http_rendezvous_and_the_printed_fix_works() {
         lab.spawn(0, Program::new(&[PYTHON, "-m", "http.server", "-d", &lab.path(""), "2379"]));
     lab.wait_for_socket(0, "LISTEN.*:2379");
     let worker = fetch(&format!("http://{MASTER}:2379/"));
-    lab.run_brief(1, worker.clone()).fails();
+    lab.run(1, worker.clone()).fails();
     let report = lab.report();
     report
         .names("proxy-variable", &["node1"])

@@ -33,7 +33,7 @@ fn for_each_victim(test: impl Fn(&Lab, Program)) {
 fn a_holder_older_than_the_recording_is_named_and_the_printed_fix_works() {
     for_each_victim(|lab, victim| {
         let holder = lab.outsider(0, squatter(40000));
-        lab.run_brief(0, victim.clone()).fails();
+        lab.run(0, victim.clone()).fails();
         let report = lab.report();
         report
             .names("port-in-use", &["node0"])

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::support::steering::{COLLECTOR, RECORDER, churn};
 use crate::support::user::{add_user, as_ada, granting};
-use crate::support::{Lab, PYTHON, Program, RANKSNOOP, in_tests, squatter, torch};
+use crate::support::{Background, Lab, PYTHON, Program, RANKSNOOP, in_tests, squatter, torch};
 
 /// The capabilities in the table of docs/reference/privilege.md, as a mask.
 fn documented() -> u64 {
@@ -157,7 +157,7 @@ fn a_secret_in_the_place_of_a_script_or_a_program_is_in_no_capture() {
     let lab = Lab::new(1);
     fs::write(lab.path("train.py"), "import socket; socket.create_server(('', 7000))").unwrap();
     let job = Program::new(&[PYTHON, "-mtrain", "--api-key", "hunter2"]);
-    lab.run_brief(0, job).succeeds();
+    lab.run(0, job.env("PYTHONPATH", lab.path(""))).succeeds();
     assert!(lab.capture_text(0).contains(r#""script":"train""#));
     assert!(!lab.capture_text(0).contains("hunter2"));
     for word in ["TOKEN=hunter2", "URL=http://host/hunter2", "hunter2", "python --key hunter2"] {
@@ -293,4 +293,33 @@ fn attach_for_a_user_sees_only_that_users_processes_and_writes_as_that_user() {
     let log = fs::read_to_string(format!("{home}/out/log")).unwrap();
     assert!(log.contains("attached to 1 process;") && log.contains("\ninconclusive: "), "{log}");
     assert_eq!(lab.sh(0, &format!("stat -c %U {home}/out {home}/out/*")), "ada\n".repeat(3));
+}
+
+#[test]
+fn only_its_owner_can_read_a_capture_and_another_user_is_told_how_to_get_it() {
+    let lab = granting("internal elevate *");
+    let wrapper = [RANKSNOOP, "run", "--dir", &lab.path("captures"), "--max-size", "256K", "--"];
+    // It is cut to its size through a copy.
+    lab.spawn(0, Program::python(&churn(4000)).under(&wrapper)).succeeds();
+    assert!(lab.capture_text(0).contains("size-limit"));
+    lab.spawn(0, lab.attachment(&["--netns", &lab[0].netns_path(), "--duration", "1"])).status();
+    assert_eq!(lab.sh(0, &format!("stat -c %a {}/*", lab.path("captures"))), "600\n600\n");
+    let report = as_ada(&lab, Program::new(&["ranksnoop", "report", &lab.path("captures")]));
+    assert!(lab.spawn(0, report).ends_with(2).contains("chmod g+r"));
+}
+
+#[test]
+fn the_environment_of_another_users_process_is_not_read() {
+    let lab = granting("internal elevate *");
+    let rank =
+        Program::python("print('ready'); time.sleep(3600)").env("RANK", 0).env("WORLD_SIZE", 2);
+    let (theirs, hers) = (lab.outsider(0, rank.clone()), lab.outsider(0, as_ada(&lab, rank)));
+    let (log, dir) = (lab.path("calls"), lab.path("home/captures"));
+    let attach = [RANKSNOOP, "attach", "--netns", &lab[0].netns_path(), "--duration", "1"];
+    let attach = Program::new(&attach).args(&["--user", "ada", "--dir", &dir]);
+    lab.spawn(0, attach.under(&["strace", "-fy", "--trace=openat", "-o", &log])).status();
+    let calls = fs::read_to_string(log).unwrap();
+    let is_read =
+        |process: &Background| calls.contains(&format!("</proc/{}/environ>", process.pid()));
+    assert_eq!([is_read(&theirs), is_read(&hers)], [false, true]);
 }

@@ -1,6 +1,5 @@
 //! Whatever happens to the recorder, its folder or its reader, the job goes on.
 
-use std::fs;
 use std::io::Read;
 use std::process::Stdio;
 
@@ -8,7 +7,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::support::steering::{COLLECTOR, RECORDER, Stopped, churn, descriptor_numbers};
-use crate::support::{Background, Lab, PYTHON, Program, RANKSNOOP, in_tests, squatter, wait_until};
+use crate::support::{Background, Lab, Program, RANKSNOOP, squatter, wait_until};
 
 /// Kills a helper, and waits until no program or map of the recorder is left in the kernel.
 fn kill_and_find_nothing_left(lab: &Lab, victim: Pid) {
@@ -125,15 +124,11 @@ fn a_full_disk_stops_neither_the_job_nor_its_diagnosis() {
 #[test]
 fn a_folder_that_hangs_stops_neither_the_job_nor_its_diagnosis() {
     let lab = Lab::new(1);
-    fs::create_dir(lab.path("captures")).unwrap();
-    let server = lab.outsider(
-        0,
-        Program::new(&[PYTHON, &in_tests("programs/remote_folder.py"), &lab.path("captures")]),
-    );
+    let server = lab.remote_folder("captures");
     let (_squatter, program) = job_with_a_fault(&lab);
     let mut job = lab.run(0, program);
     lab.wait_at("start");
-    let _hung = Stopped::new(Pid::from_raw(server.0.id() as i32));
+    let _hung = Stopped::new(server.pid());
     let mut latecomer = lab.spawn(
         0,
         Program::new(&[
@@ -158,11 +153,8 @@ fn a_folder_that_hangs_stops_neither_the_job_nor_its_diagnosis() {
 #[test]
 fn a_home_folder_that_hangs_does_not_stop_the_recording() {
     let lab = Lab::new(1);
-    let home = lab.path("home");
-    fs::create_dir(&home).unwrap();
-    let server =
-        lab.outsider(0, Program::new(&[PYTHON, &in_tests("programs/remote_folder.py"), &home]));
-    let _hung = Stopped::new(Pid::from_raw(server.0.id() as i32));
+    let (home, server) = (lab.path("home"), lab.remote_folder("home"));
+    let _hung = Stopped::new(server.pid());
     let (_squatter, program) = job_with_a_fault(&lab);
     ["start", "end"].into_iter().for_each(|gate| lab.open(gate));
     // Python itself would look for packages there.

@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::support::{
-    Lab, Outcome, PYTHON, Program, RANKSNOOP, Running, ranksnoop, stop_all, wait_until,
+    Lab, Outcome, PYTHON, Program, RANKSNOOP, Running, ranksnoop, squatter, stop_all, wait_until,
 };
 
 #[track_caller]
@@ -139,4 +139,95 @@ fn a_kill_that_follows_an_unheeded_request_is_not_the_out_of_memory_killers() {
         ranks[0].fails();
         is_inconclusive(&lab.report(), &format!("stopped by {request} and then SIGKILL"));
     }
+}
+
+#[test]
+fn one_nodes_capture_does_not_vouch_for_the_ranks_of_another() {
+    let lab = Lab::new(2);
+    let mut ranks = lab.train(&["init", "reduce", "finish_and_fail_on_rank_1"]);
+    assert!(ranks[0].succeeds().contains("inconclusive: 1 of 2 ranks was seen to succeed"));
+    ranks[1].fails();
+    lab.report_of(0).lacks_ranks_of(2);
+}
+
+/// A batch script with a check that passes, and then a step whose tasks fail at once.
+fn batch_script(lab: &Lab, second_step: &str) -> Program {
+    let tasks = |step, command: &str| {
+        format!(
+            "for n in 0 1; do SLURM_STEP_ID={step} SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$n {command} & done; wait\n"
+        )
+    };
+    let check = Program::train(0, 2, &[]);
+    let first = format!(
+        "RANK=$n WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500 {}",
+        check.words().join(" ")
+    );
+    std::fs::write(lab.path("broken.py"), "import no_such_module").unwrap();
+    let script = tasks(0, &first) + &tasks(1, second_step);
+    Program::new(&["sh", "-c", &script]).env("SLURM_JOB_ID", 41)
+}
+
+#[test]
+fn a_step_that_fails_before_its_first_socket_keeps_a_slurm_job_from_being_clean() {
+    for command in ["run", "watch", "prolog"] {
+        let lab = Lab::new(1);
+        let job = batch_script(&lab, &format!("{PYTHON} {}", lab.path("broken.py")));
+        match command {
+            "run" => drop(lab.run(0, job).succeeds()),
+            "watch" => {
+                let mut watch = lab.watch(0, &[]);
+                lab.spawn(0, job).succeeds();
+                watch.wait_for("of broken.py exited").stop();
+            }
+            // It looks at all processes that it can see, and so it gets a pid namespace.
+            _ => {
+                let (attach, log) = (lab.attachment(&["--slurm-job", "41"]), lab.path("log"));
+                let script = format!(
+                    "{} >{log} 2>&1 & until grep -q watching {log}; do sleep 0.1; done; \"$@\"; kill $!; wait",
+                    attach.words().join(" ")
+                );
+                let alone =
+                    ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", &script, "sh"];
+                lab.spawn(0, job.under(&alone)).succeeds();
+            }
+        }
+        is_inconclusive(&lab.report(), "ranks 0-1 of broken.py exited with status 1 before");
+    }
+}
+
+#[test]
+fn a_helper_that_fails_is_no_step() {
+    let lab = Lab::new(1);
+    lab.run(0, batch_script(&lab, "sh -c '/bin/false; exit 0'")).succeeds();
+    lab.report().is_clean();
+}
+
+#[test]
+fn a_good_rerun_supersedes_a_fault_even_in_new_containers() {
+    let labs = [Lab::new(1), Lab::new(1)];
+    let thief = labs[0].outsider(0, squatter(29500));
+    labs[0].run(0, Program::train(0, 1, &[])).fails();
+    drop(thief);
+    let fault = labs[0].captures_of(0).remove(0);
+    for lab in &labs {
+        lab.run(0, Program::train(0, 1, &[])).succeeds();
+        let mut captures = lab.captures_of(0);
+        captures.push(fault.clone());
+        let report = Outcome::of(&captures);
+        report.is_clean().says(&["superseded: faults: 1 fault found", "--all-runs"]);
+        assert_eq!(report.column("runs", "superseded"), ["true", "false"]);
+        captures.push("--all-runs".into());
+        Outcome::of(&captures).names("port-in-use", &["node0"]);
+    }
+}
+
+#[test]
+fn a_later_step_of_one_slurm_job_supersedes_nothing() {
+    let lab = Lab::new(1);
+    let step = || Program::train(0, 1, &[]).env("SLURM_JOB_ID", 41);
+    let thief = lab.outsider(0, squatter(29500));
+    lab.run(0, step()).fails();
+    drop(thief);
+    lab.run(0, step()).succeeds();
+    lab.report().names("port-in-use", &["node0"]).says(&["2 runs, of which run 1 is faults"]);
 }

@@ -31,7 +31,7 @@ def answer(operation, number, node, body):
 
 
 device = os.open("/dev/fuse", os.O_RDWR)
-options = f"fd={device},rootmode=40000,user_id=0,group_id=0".encode()
+options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other".encode()
 assert ctypes.CDLL(None).mount(b"remote", sys.argv[1].encode(), b"fuse", 0, options) == 0
 print("ready", flush=True)
 while True:

@@ -193,6 +193,12 @@ def fail_on_rank_1():
         fail()
 
 
+def finish_and_fail_on_rank_1():
+    rank = dist.get_rank()
+    finish()
+    sys.exit(rank == 1)
+
+
 def ignore_stop():
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)

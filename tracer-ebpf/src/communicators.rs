@@ -62,7 +62,6 @@ fn new_ledger(entry: &Entry) -> u64 {
     if BLANK.get(0).is_none_or(|blank| LEDGERS.insert(token, blank, 0).is_err()) {
         count(Loss::MapFull);
     }
-    introduce(entry.pid);
     if let Some(activity) = ledgers::activity(entry.point.image)
         && activity.first_communicator == 0
     {
@@ -137,6 +136,7 @@ pub fn called(entry: &Entry) -> u64 {
     let handle = entry.argument(entry.point.arguments.handle);
     let mut token = find(entry, handle);
     if token == 0 && handle != 0 {
+        introduce(entry.pid);
         token = new_ledger(entry);
         if let Some(ledger) = ledgers::get(token) {
             publish(entry, ledger, Making::Unseen);
@@ -151,6 +151,8 @@ pub fn called(entry: &Entry) -> u64 {
 pub fn make(entry: &Entry) -> u64 {
     let (point, arguments) = (entry.point, entry.point.arguments);
     let (place, size) = (entry.argument(arguments.handle), entry.argument(arguments.count) as i32);
+    // Not in `new_ledger`: Linux 5.10's verifier gives up on it inside the loop below.
+    introduce(entry.pid);
     if point.action != Action::Construct as u8 {
         bind_written(point.image, 0, place);
     }

@@ -55,7 +55,15 @@ fields! {
     PidNamespaceInode = "pid_namespace"."ns.inum": 4,
     NamespacesNet = "nsproxy"."net_ns": 8,
     NetInode = "net"."ns.inum": 4,
+    NamespacesMounts = "nsproxy"."mnt_ns": 8,
+    MountsInode = "mnt_namespace"."ns.inum": 4,
+    TaskFs = "task_struct"."fs": 8,
+    FsRoot = "fs_struct"."root.dentry": 8,
+    DentryInode = "dentry"."d_inode": 8,
     MmExe = "mm_struct"."exe_file": 8,
+    MmArguments = "mm_struct"."arg_start": 8,
+    MmEnvironment = "mm_struct"."env_start": 8,
+    MmEnvironmentEnd = "mm_struct"."env_end": 8,
     TaskCredentials = "task_struct"."cred": 8,
     // The real and the saved uid and gid, and then the effective ones.
     CredentialsIds = "cred"."uid": 4,
@@ -231,7 +239,7 @@ pub struct Config {
     pub has_task_registers: u32,
     /// Non-zero if sends and receives are hooked at the socket layer.
     pub hooks_transfers: u32,
-    /// Non-zero if any process may turn out to be a job's.
+    /// Non-zero if the recorder is told of every process that runs a program or loads a library.
     pub finds_jobs: u32,
     /// Non-zero if each probed call of a library is reported, and not just counted.
     pub reports_every_call: u32,

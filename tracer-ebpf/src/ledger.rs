@@ -246,11 +246,24 @@ pub struct CollectiveRecord {
     pub is_gloo: u8,
 }
 
-/// Tells the recorder to look at a process's mappings.
+/// Tells the recorder to look at a process, and to put probes in or take them out.
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Notice {
     pub pid: u32,
-    /// Non-zero if it runs a new program.
-    pub is_exec: u32,
+    /// A [`Happening`].
+    pub happening: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable)]
+#[repr(u32)]
+pub enum Happening {
+    Forked,
+    /// It has mapped code.
+    Mapped,
+    Executed,
+    Listened,
+    /// It was sent STOP, as a debugger's attaching does.
+    Stopped,
+    Ended,
 }

@@ -53,11 +53,6 @@ pub fn activity(image: u32) -> Option<&'static mut KernelActivity> {
 }
 
 #[inline(always)]
-pub fn has_communicator(image: u32) -> bool {
-    value(&ACTIVITIES, &image).is_some_and(|activity| activity.first_communicator != 0)
-}
-
-#[inline(always)]
 fn thread(entry: &Entry) -> [u64; 2] {
     [entry.point.image.into(), bpf_get_current_pid_tgid()]
 }

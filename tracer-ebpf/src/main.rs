@@ -8,6 +8,7 @@ mod calls;
 mod collectives;
 mod communicators;
 mod data;
+mod invocations;
 mod kernel;
 mod ledgers;
 mod libraries;

@@ -1,4 +1,4 @@
-//! Says when a job's process may have gained code to probe.
+//! Says when a job's process may have gained code to probe, and when its probes must come out.
 //!
 //! The job is never stopped, so the probes race with its first call. These notices have a ring of
 //! their own, whose reader does nothing else.
@@ -6,13 +6,13 @@
 use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::RingBuf;
-use ranksnoop_ebpf::{Field, Notice, UNTIL_EXEC};
+use ranksnoop_ebpf::{Field, Happening, Notice, UNTIL_EXEC};
 
 use crate::collectives::image_of;
 use crate::kernel::{Object, Registers, Struct};
 use crate::maps::launch_of;
 use crate::tasks::current_pid;
-use crate::{communicators, ledgers};
+use crate::{communicators, libraries};
 
 const PROT_EXEC: u64 = 4;
 const MAP_ANONYMOUS: u64 = 0x20;
@@ -22,7 +22,8 @@ static NOTICES: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 
 /// One that is lost is made up for by the process's next, at the latest when it listens.
 #[inline(always)]
-fn notify(notice: Notice) {
+pub fn notify(pid: u32, happening: Happening) {
+    let notice = Notice { pid, happening: happening as u32 };
     let _ = NOTICES.output::<Notice>(&notice, BPF_RB_FORCE_WAKEUP.into());
 }
 
@@ -34,30 +35,25 @@ pub fn mapped(registers: Registers) {
         let pid = current_pid();
         let launch = launch_of(pid);
         if launch != 0 && launch & UNTIL_EXEC == 0 {
-            notify(Notice { pid, is_exec: 0 });
+            notify(pid, Happening::Mapped);
+            libraries::mapping(registers);
         }
     }
 }
 
-#[inline(always)]
-pub fn executed(pid: u32) {
-    notify(Notice { pid, is_exec: 1 });
-}
-
 /// A child inherits the libraries and not the probes. One that shares its parent's memory is about
-/// to `exec`, and that of a rank is a loader's worker: those two wait until they listen.
+/// to `exec`.
 #[inline(always)]
 pub fn forked(child: Object, pid: u32) {
-    let shares_memory = child.follow(Field::TaskMm) == Object::current_task().follow(Field::TaskMm);
-    if !shares_memory && !ledgers::has_communicator(image_of(current_pid())) {
-        notify(Notice { pid, is_exec: 0 });
+    if child.follow(Field::TaskMm) != Object::current_task().follow(Field::TaskMm) {
+        notify(pid, Happening::Forked);
     }
 }
 
 /// Both libraries listen while they make a communicator, and NCCL has written the handle by then.
 #[inline(always)]
 pub fn listened(pid: u32) {
-    notify(Notice { pid, is_exec: 0 });
+    notify(pid, Happening::Listened);
     let image = image_of(pid);
     if image != 0 {
         communicators::bind_written(image, 0, 0);

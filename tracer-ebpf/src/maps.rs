@@ -1,6 +1,8 @@
 //! The maps, and the one way that records enter the ring buffer.
 
-use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{
+    BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE,
+};
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray, Queue, RingBuf};
@@ -20,6 +22,9 @@ pub static JOB: HashMap<u32, u32> = HashMap::with_max_entries(16_384, 0);
 /// Inodes of the network namespaces that the job uses.
 #[map]
 pub static NAMESPACES: HashMap<u32, u8> = HashMap::with_max_entries(1024, 0);
+/// The network namespaces in which any new program may be the start of a job.
+#[map]
+pub static SEARCHED: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
 /// Processes that the recorder has been told about, and when each last ran out of descriptors.
 #[map]
 pub static INTRODUCED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16_384, 0);
@@ -32,6 +37,12 @@ pub fn count(loss: Loss) {
         // SAFETY: the slot is this CPU's, and array values are never freed.
         unsafe { *slot += 1 };
     }
+}
+
+/// Whether at least half of the ring buffer is free.
+#[inline(always)]
+pub fn has_room_to_spare() -> bool {
+    RECORDS.query(BPF_RB_AVAIL_DATA.into()) < RECORDS.query(BPF_RB_RING_SIZE.into()) / 2
 }
 
 /// The launch that `pid` belongs to, or 0.
@@ -69,16 +80,28 @@ pub fn emit_bytes(record: &[u8]) {
 /// The recorder polls, and is woken only for what it must act on before the process goes on.
 #[inline(always)]
 pub fn emit<T: FromBytes + 'static>(kind: Kind, pid: u32, fill: impl FnOnce(&mut T, Head) -> bool) {
-    let Some(mut entry) = RECORDS.reserve::<T>(0) else {
-        return count(Loss::RingFull);
-    };
+    if !try_emit(kind, pid, fill) {
+        count(Loss::RingFull);
+    }
+}
+
+/// As [`emit`], for a record that the recorder can do without. Returns whether there was room.
+#[inline(always)]
+pub fn try_emit<T: FromBytes + 'static>(
+    kind: Kind,
+    pid: u32,
+    fill: impl FnOnce(&mut T, Head) -> bool,
+) -> bool {
+    let Some(mut entry) = RECORDS.reserve::<T>(0) else { return false };
     // SAFETY: the helper takes no arguments and is valid in every program.
     let head = Head { time: unsafe { bpf_ktime_get_ns() }, kind: kind as u32, pid };
     // SAFETY: ring memory starts zeroed and holds old records later; any bytes are a valid `T`.
     if fill(unsafe { entry.assume_init_mut() }, head) {
-        let wakes = matches!(kind, Kind::Task | Kind::Executed | Kind::Loading | Kind::Listening);
+        use Kind::*;
+        let wakes = matches!(kind, Task | Program | Executed | Loading | Listening);
         entry.submit(if wakes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
     } else {
         entry.discard(BPF_RB_NO_WAKEUP.into());
     }
+    true
 }

@@ -16,12 +16,23 @@ pub const LOOKUP_BYTES: usize = 384;
 pub const UNIX_NAME_BYTES: usize = 109;
 pub const PATH_PARTS: usize = 16;
 pub const PATH_PART_BYTES: usize = 64;
+/// In the place of a network namespace's inode, it stands for all of them.
+pub const EVERY_NAMESPACE: u32 = 0;
+
+/// A file's path, last component first. Unused slots start with a zero byte.
+pub type ReversedPath = [[u8; PATH_PART_BYTES]; PATH_PARTS];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u32)]
 pub enum Kind {
-    /// [`TaskRecord`]: a process ran a new program or used its first socket.
+    /// [`TaskRecord`]: a process used its first socket.
     Task,
+    /// [`TaskRecord`]: a process of the job, or one that may start a job, ran a new program.
+    Program,
+    /// [`TaskRecord`]: an outsider that may start a job is about to load a library that trains.
+    Trainee,
+    /// [`InvocationRecord`], followed by the bytes. It comes just before one of those three.
+    Invocation,
     /// [`ExitRecord`].
     Exit,
     /// [`ExitRecord`], with the number of the HUP, INT or TERM that a job's process was sent.
@@ -38,9 +49,9 @@ pub enum Kind {
     Call,
     /// [`CollectiveRecord`](crate::CollectiveRecord).
     Collective,
-    /// A [`Head`] alone: a process outside the job ran a new program.
+    /// A [`Head`] alone: any other process ran a new program.
     Executed,
-    /// A [`Head`] alone: a process is about to map a library that trains.
+    /// [`LibraryRecord`]: a process is about to map a library that trains.
     Loading,
     /// This and the rest are [`SocketRecord`]s.
     Bind,
@@ -77,12 +88,35 @@ pub struct TaskRecord {
     pub started: u64,
     pub parent: u32,
     pub uid: u32,
+    pub gid: u32,
     /// The launch that it descends from, or 0 for an outsider.
     pub launch: u32,
     pub netns: u32,
+    /// The inodes of its mount namespace and of its root folder.
+    pub mounts: u32,
+    pub root: u64,
+    /// Non-zero if its [`InvocationRecord`] has been written.
+    pub has_invocation: u32,
     pub name: [u8; 16],
-    /// The executable's path, last component first. Unused slots start with a zero byte.
-    pub path: [[u8; PATH_PART_BYTES]; PATH_PARTS],
+    pub executable: ReversedPath,
+}
+
+/// A process's arguments and then its environment, as /proc gives them.
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct InvocationRecord {
+    pub head: Head,
+    pub arguments_length: u64,
+    pub length: u64,
+    /// Zero for an outsider, of which only the arguments are copied.
+    pub has_environment: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct LibraryRecord {
+    pub head: Head,
+    pub path: ReversedPath,
 }
 
 #[derive(Clone, Copy, FromBytes, Immutable, KnownLayout)]

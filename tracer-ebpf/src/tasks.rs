@@ -10,15 +10,19 @@ use aya_ebpf::helpers::{
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use aya_log_ebpf::debug;
-use ranksnoop_ebpf::{Field, HIDDEN_PID, Kind, Loss, TaskRecord, UNTIL_EXEC};
+use ranksnoop_ebpf::{
+    EVERY_NAMESPACE, Field, HIDDEN_PID, Happening, Head, Kind, Loss, ReversedPath, TaskRecord,
+    UNTIL_EXEC,
+};
 
 use crate::kernel::{Object, Struct, offset, setting};
-use crate::maps::{INTRODUCED, JOB, count, emit, emit_ending, launch_of};
-use crate::{libraries, mappings};
+use crate::maps::{INTRODUCED, JOB, SEARCHED, count, emit, emit_ending, launch_of};
+use crate::{invocations, mappings};
 
 const SIGHUP: u32 = 1;
 const SIGINT: u32 = 2;
 const SIGTERM: u32 = 15;
+const SIGSTOP: u32 = 19;
 /// The kernel's `TRACE_SIGNAL_IGNORED`.
 const IGNORED: u32 = 1;
 
@@ -64,38 +68,66 @@ pub fn current_pid() -> u32 {
 /// Tells the recorder who the calling process is, once.
 #[inline(never)]
 pub fn introduce(pid: u32) {
-    if INTRODUCED.get_ptr(pid).is_some() {
-        return;
-    }
-    let mut told = false;
-    emit(Kind::Task, pid, |record: &mut TaskRecord, head| {
-        let task = Object::current_task();
-        let leader = task.follow(Field::TaskLeader);
-        record.head = head;
-        record.started = leader.get(Field::TaskStart);
-        record.parent = pid_of(leader.follow(Field::TaskParent));
-        record.uid = bpf_get_current_uid_gid() as u32;
-        record.launch = launch_of(pid) & !UNTIL_EXEC;
-        record.netns =
-            task.follow(Field::TaskNamespaces).follow(Field::NamespacesNet).get(Field::NetInode);
-        leader.copy(Field::TaskComm, &mut record.name);
-        copy_path(task.follow(Field::TaskMm).follow(Field::MmExe), record);
-        told = true;
-        true
-    });
     // Only after the record is out: another thread's socket record must not overtake it.
-    if told {
+    if INTRODUCED.get_ptr(pid).is_none() && describe(Kind::Task, pid, launch_of(pid) != 0) {
         let _ = INTRODUCED.insert(pid, 1, 0);
     }
 }
 
+/// Returns whether the record is out.
+#[inline(never)]
+pub fn describe(kind: Kind, pid: u32, with_environment: bool) -> bool {
+    let has_invocation = pid & HIDDEN_PID == 0 && invocations::copy(pid, with_environment);
+    let mut is_out = false;
+    emit(kind, pid, |record: &mut TaskRecord, head| {
+        let task = Object::current_task();
+        let leader = task.follow(Field::TaskLeader);
+        let ids = bpf_get_current_uid_gid();
+        (record.head, record.has_invocation) = (head, has_invocation.into());
+        (record.uid, record.gid) = (ids as u32, (ids >> 32) as u32);
+        record.started = leader.get(Field::TaskStart);
+        record.parent = pid_of(leader.follow(Field::TaskParent));
+        record.launch = launch_of(pid) & !UNTIL_EXEC;
+        record.netns = current_netns();
+        let mounts = task.follow(Field::TaskNamespaces).follow(Field::NamespacesMounts);
+        record.mounts = mounts.get(Field::MountsInode);
+        let root = task.follow(Field::TaskFs).follow(Field::FsRoot).follow(Field::DentryInode);
+        record.root = root.get(Field::InodeNumber);
+        leader.copy(Field::TaskComm, &mut record.name);
+        copy_path(task.follow(Field::TaskMm).follow(Field::MmExe), &mut record.executable);
+        is_out = true;
+        true
+    });
+    is_out
+}
+
+#[inline(always)]
+fn current_netns() -> u32 {
+    let namespaces = Object::current_task().follow(Field::TaskNamespaces);
+    namespaces.follow(Field::NamespacesNet).get(Field::NetInode)
+}
+
+/// Whether the calling process is one that the recorder would take, if it turned out to train.
+#[inline(always)]
+pub fn is_searched(pid: u32) -> bool {
+    (SEARCHED.get_ptr(EVERY_NAMESPACE).is_some() || SEARCHED.get_ptr(current_netns()).is_some())
+        && pid & HIDDEN_PID == 0
+        && is_readable()
+}
+
+/// Whether the recorder stays on to find jobs, and can see this process.
+#[inline(always)]
+pub fn is_pointed_out(pid: u32) -> bool {
+    setting(|config| &config.finds_jobs) != 0 && pid & HIDDEN_PID == 0
+}
+
 /// Walks from a file up to the root, across mounts. `bpf_d_path` is not open to tracepoints.
 #[inline(always)]
-fn copy_path(file: Object, record: &mut TaskRecord) {
+pub fn copy_path(file: Object, path: &mut ReversedPath) {
     let mut dentry = file.follow(Field::FileDentry);
     let mut mount =
         Object(file.get::<u64>(Field::FileMount).wrapping_sub(offset(Field::MountInner)));
-    for part in &mut record.path {
+    for part in path {
         part[0] = 0;
         if dentry == mount.follow(Field::MountRoot) {
             let parent = mount.follow(Field::MountParent);
@@ -141,10 +173,18 @@ pub fn sched_process_exec(_: BtfTracePointContext) -> u32 {
     let launch = launch_of(pid);
     if launch != 0 {
         let _ = JOB.insert(pid, launch & !UNTIL_EXEC, 0);
-        introduce(pid);
-        mappings::executed(pid);
-    } else {
-        libraries::announce(Kind::Executed, pid);
+        mappings::notify(pid, Happening::Executed);
+    }
+    if launch != 0 || is_searched(pid) {
+        // The recorder forgets an outsider that starts no job.
+        if describe(Kind::Program, pid, true) && launch != 0 {
+            let _ = INTRODUCED.insert(pid, 1, 0);
+        }
+    } else if is_pointed_out(pid) {
+        emit(Kind::Executed, pid, |record: &mut Head, head| {
+            *record = head;
+            true
+        });
     }
     0
 }
@@ -157,8 +197,11 @@ pub fn sched_process_exit(_: BtfTracePointContext) -> u32 {
         return 0;
     }
     let pid = current_pid();
-    let _ = JOB.remove(pid);
-    if INTRODUCED.remove(pid).is_ok() {
+    if JOB.remove(pid).is_ok() {
+        mappings::notify(pid, Happening::Ended);
+    }
+    // A rank may end before the recorder has read that it began.
+    if INTRODUCED.remove(pid).is_ok() || is_searched(pid) {
         let status = match signal.get(Field::SignalExitCode) {
             0 => task.get(Field::TaskExitCode),
             status => status,
@@ -172,11 +215,19 @@ pub fn sched_process_exit(_: BtfTracePointContext) -> u32 {
 pub fn signal_generate(context: BtfTracePointContext) -> u32 {
     let (signal, result) = (context.arg::<u64>(0) as u32, context.arg::<u64>(4) as u32);
     // Under nohup, a HUP says only that a terminal has closed.
-    if signal == SIGINT || signal == SIGTERM || signal == SIGHUP && result != IGNORED {
-        let pid = pid_of(Object(context.arg(2)));
-        if launch_of(pid) != 0 {
-            emit_ending(Kind::Signal, pid, signal as i32);
-        }
+    let asks_to_stop =
+        signal == SIGINT || signal == SIGTERM || signal == SIGHUP && result != IGNORED;
+    if !asks_to_stop && signal != SIGSTOP {
+        return 0;
+    }
+    let pid = pid_of(Object(context.arg(2)));
+    if launch_of(pid) == 0 {
+        return 0;
+    }
+    if asks_to_stop {
+        emit_ending(Kind::Signal, pid, signal as i32);
+    } else {
+        mappings::notify(pid, Happening::Stopped);
     }
     0
 }

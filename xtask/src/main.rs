@@ -12,6 +12,7 @@ mod gpu;
 mod guest;
 mod install;
 mod lint;
+mod orphans;
 mod recipes;
 #[path = "../../tracer-ebpf/source_hash.rs"]
 mod source_hash;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::guest::Flavour;
-use crate::{accuracy, bundle, frameworks, guest, install, recipes};
+use crate::{accuracy, bundle, frameworks, guest, install, orphans, recipes};
 
 /// Wheel and version: the release of the antivirus report, and a current one.
 pub const NCCL: &[(&str, &str)] = &[("nvidia-nccl-cu12", "2.21.5"), ("nvidia-nccl-cu12", "2.32.7")];
@@ -24,6 +24,7 @@ const PACKAGES: &[&str] = &[
     "chromium",
     "cpio",
     "gcc",
+    "gdb",
     "haproxy",
     "iproute2",
     "iptables",
@@ -38,6 +39,7 @@ const PACKAGES: &[&str] = &[
     "qemu-system-x86",
     "strace",
     "sudo",
+    "valgrind",
     "zstd",
 ];
 
@@ -125,7 +127,7 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
     if sh.var_os("RUST_TEST_THREADS").is_none() {
         sh.set_var(
             "RUST_TEST_THREADS",
-            (std::thread::available_parallelism()?.get() + 1).to_string(),
+            (std::thread::available_parallelism()?.get() + 3).to_string(),
         );
     }
     let runner = install::root_runner()?;
@@ -134,8 +136,11 @@ pub fn test(sh: &Shell, full: bool, arguments: &[String]) -> Result<()> {
         .filter(|_| !runs_slow)
         .map(|suite| format!("--skip={suite}::"))
         .chain(skipped.into_iter().map(String::from));
-    Ok(cmd!(sh, "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}")
-        .run()?)
+    let tests = cmd!(
+        sh,
+        "cargo test --locked --no-fail-fast --config {runner} -- {slow...} {arguments...}"
+    );
+    orphans::run(tests.into())
 }
 
 fn pythons(sh: &Shell, full: bool) -> Result<Vec<PathBuf>> {

@@ -83,14 +83,11 @@ pub fn an_interface_setting_matches_nothing_and_the_printed_fix_works(backend: &
     let lab = Lab::new(2);
     let start = |on_node1: &str| {
         lab.run_each(|node| {
-            let program = backend.node(&lab, node, 1, "gate world finish");
+            let program = backend.node(&lab, node, 1, "world finish");
             program.env("NCCL_SOCKET_IFNAME", ["eth0", on_node1][node])
         })
     };
     let mut nodes = start("ens5");
-    nodes[1].wait_for("at the gate");
-    lab.wait_for_capture(1, r#""RANK":"1""#);
-    lab.open_gate();
     nodes[1].fails();
     stop_all(&mut nodes);
     lab.report_of(1).names("no-interface", &["node1"]).is("proven");

@@ -82,17 +82,12 @@ fn a_subgroup_that_forms_late_is_a_note_that_clears() {
 fn a_newer_nccl_reads_a_file_from_windows_and_an_older_does_not() {
     for (version, copes) in [("2.21", false), ("2.32", true)] {
         let lab = Lab::new(1);
-        let windows =
-            "mount -t tmpfs home ~root; printf 'NCCL_SOCKET_IFNAME=eth0\\r\\n' > ~root/.nccl.conf";
-        let script = format!("{windows}; exec \"$@\"");
-        let node =
-            Backend::imitation(version).node(&lab, 0, 1, "gate world fail").env("HOME", "/root");
-        let mut node = lab.run(0, node.under(&["unshare", "--mount", "sh", "-ec", &script, "sh"]));
-        // The imitation fails within milliseconds, which PyTorch does not.
-        node.wait_for("at the gate");
-        lab.wait_for_capture(0, &format!("\"version\":\"{version}"));
-        lab.open_gate();
-        node.fails();
+        lab.sh(
+            0,
+            "mount -t tmpfs home ~root; printf 'NCCL_SOCKET_IFNAME=eth0\\r\\n' > ~root/.nccl.conf",
+        );
+        let node = Backend::imitation(version).node(&lab, 0, 1, "world fail").env("HOME", "/root");
+        lab.run(0, node).fails();
         match copes {
             true => lab.report().is_quiet(),
             false => lab.report().names("no-interface", &["node0"]).says(&["a carriage return"]),

@@ -4,6 +4,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sys::signal::{SIGKILL, kill};
+use nix::unistd::Pid;
+
 use super::network::{Host, Network};
 use super::{Background, Outcome, PYTHON, Program, RANKSNOOP, Running, in_tests};
 
@@ -18,9 +21,19 @@ impl std::ops::Index<usize> for Lab {
     }
 }
 
-/// With `RANKSNOOP_TEST_KEEP` naming a folder, each test's captures are copied there.
+/// Ends whatever still runs on its hosts, such as the ranks of a shell that was stopped. With
+/// `RANKSNOOP_TEST_KEEP` naming a folder, each test's captures are copied there.
 impl Drop for Lab {
     fn drop(&mut self) {
+        let netns = |path: String| std::fs::read_link(path).ok();
+        let own: Vec<_> =
+            self.network.hosts.iter().flat_map(|host| netns(host.netns_path())).collect();
+        for process in procfs::process::all_processes().unwrap().flatten() {
+            if netns(format!("/proc/{}/ns/net", process.pid)).is_some_and(|one| own.contains(&one))
+            {
+                let _ = kill(Pid::from_raw(process.pid), SIGKILL);
+            }
+        }
         if let Some(keep) = env::var_os("RANKSNOOP_TEST_KEEP") {
             let folder = Path::new(&keep).join(std::thread::current().name().unwrap());
             std::fs::create_dir_all(&folder).unwrap();

@@ -27,6 +27,7 @@ impl Outcome {
         self.scenario.take().iter().for_each(|folder| scores::note(folder, planted, &self.json));
     }
 
+    /// A path may be an option of `report` too.
     pub fn of(paths: &[PathBuf]) -> Self {
         let report = |format| {
             Command::new(RANKSNOOP)
@@ -88,6 +89,13 @@ impl Outcome {
         self.is_quiet();
         assert_eq!(self.json["verdict"], "clean");
         self
+    }
+
+    /// Of some hosts of a job of this size, whose ranks there have succeeded.
+    #[track_caller]
+    pub fn lacks_ranks_of(&self, size: usize) -> &Self {
+        assert_eq!(self.is_quiet().json["verdict"], "inconclusive");
+        self.says(&[&format!(" of {size} ranks w"), "seen to succeed"])
     }
 
     /// Clean, with these notes and no other.

@@ -1,6 +1,6 @@
 //! Steps that many scenarios share.
 
-use super::{Lab, Program, RANKSNOOP, Running, wait_until};
+use super::{Background, Lab, PYTHON, Program, RANKSNOOP, Running, in_tests, wait_until};
 
 /// Waits for jobs that were started together, none of which may be told of a fault.
 #[track_caller]
@@ -61,26 +61,18 @@ impl Lab {
         wait_until(pattern, matches, || self.sh(host, "ss -tanp"));
     }
 
-    /// Waits until the host's capture has this text. What comes from /proc is read only while its
-    /// process lives, so a test holds a brief one until then.
-    pub fn wait_for_capture(&self, host: usize, text: &str) {
-        wait_until(text, || self.capture_text(host).contains(text), || self.capture_text(host));
+    /// tests/programs/nccl_user.c, as a rank.
+    pub fn nccl_user(&self, library: &str, arguments: &[&str]) -> Program {
+        let (source, program) = (in_tests("programs/nccl_user.c"), self.path("nccl_user"));
+        self.sh(0, &format!("[ -e {program} ] || gcc -o {program} {source}"));
+        Program::new(&[&program, library]).args(arguments).env("RANK", 0).env("WORLD_SIZE", 1)
     }
 
-    /// As [`Self::run`], for the lab's first job, if that is Python and could end before it has been read.
-    /// The lab's folder is its `PYTHONPATH`.
-    pub fn run_brief(&self, host: usize, program: Program) -> Running {
-        let hold = format!(
-            "import atexit, os, time\ndef hold(): exec({:?})\natexit.register(hold)\n\
-             os._exit = lambda status, leave=os._exit: (hold(), leave(status))",
-            self.gate("read")
-        );
-        std::fs::write(self.path("sitecustomize.py"), hold).unwrap();
-        let job = self.run(host, program.env("PYTHONPATH", self.path("")));
-        self.wait_at("read");
-        self.wait_for_capture(host, r#""environment":{"#);
-        self.open("read");
-        job
+    /// Mounts a folder on the first host. It hangs while the process that this gives is stopped.
+    pub fn remote_folder(&self, name: &str) -> Background {
+        std::fs::create_dir(self.path(name)).unwrap();
+        let server = [PYTHON, &in_tests("programs/remote_folder.py"), &self.path(name)];
+        self.outsider(0, Program::new(&server))
     }
 
     /// Waits for what only the captures of several hosts show.

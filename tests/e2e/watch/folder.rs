@@ -2,18 +2,9 @@
 
 use std::fs;
 
-use super::{idle_watch, in_slurm_job, wait_for_metric};
-use crate::support::steering::RECORDER;
-use crate::support::{Lab, Program, RANKSNOOP, ranksnoop, stop_all, wait_until};
-
-fn as_user(uid: u32, program: Program) -> Program {
-    let id = |kind| format!("--re{kind}={uid}");
-    program.under(&["setpriv", &id("uid"), &id("gid"), "--clear-groups"])
-}
-
-fn lone_rank(id: u32, code: &str) -> Program {
-    in_slurm_job(id, Program::python(code)).env("RANK", 0).env("WORLD_SIZE", 1)
-}
+use super::{as_user, events_of, idle_watch, lone_rank, wait_for_metric};
+use crate::support::steering::{RECORDER, Stopped, churn};
+use crate::support::{Lab, Program, RANKSNOOP, Running, ranksnoop, stop_all, wait_until};
 
 #[test]
 fn a_user_reads_only_their_own_jobs() {
@@ -121,12 +112,59 @@ fn the_oldest_captures_go_and_nothing_else() {
         ids.for_each(|id| _ = watch.wait_for(&format!("[slurm-{id}] ended; ")));
     }
     wait_for_metric(&lab, "ranksnoop_jobs", 0.0);
-    let used: u32 = lab.sh(0, &format!("du -sk {users} | cut -f1")).trim().parse().unwrap();
-    assert!(used <= 512 && left() < 4, "{used} KiB");
+    let used = || lab.sh(0, &format!("du -sk {users} | cut -f1")).trim().parse::<u32>().unwrap();
+    wait_until("it is within its size", || used() <= 512 && left() < 4, || used().to_string());
     for kept in ["7/slurm-2/notes.txt", "../other.jsonl.zst", "0/slurm-129"] {
         assert!(fs::exists(format!("{users}/{kept}")).unwrap(), "{kept}");
     }
     assert!(!fs::exists(format!("{users}/7/slurm-1")).unwrap());
+}
+
+/// Runs ten short jobs of root's at a time, which together take well over 256 KiB.
+fn many_short_jobs(lab: &Lab, watch: &mut Running) {
+    for ids in [100..110, 110..120, 120..130, 130..140] {
+        ids.clone().for_each(|id| drop(lab.spawn(0, lone_rank(id, "exit(1)")).fails()));
+        ids.for_each(|id| _ = watch.wait_for(&format!("[slurm-{id}] ended; ")));
+    }
+    let count = || fs::read_dir(lab.path("captures/users/0")).unwrap().count();
+    wait_until("the oldest have gone", || count() < 25, String::new);
+}
+
+#[test]
+fn one_users_jobs_do_not_push_out_anothers() {
+    let lab = Lab::new(1);
+    let mut watch = idle_watch(&lab, 0, &["--keep", "256K"]);
+    lab.spawn(0, as_user(4242, lone_rank(7, "import time; time.sleep(1); exit(1)"))).fails();
+    watch.wait_for("[slurm-7] ended; ");
+    many_short_jobs(&lab, &mut watch);
+    assert!(events_of(&lab, 7).contains(r#""event":"end""#));
+}
+
+#[test]
+fn another_nodes_open_capture_is_not_deleted() {
+    let lab = Lab::new(2);
+    let [mut busy, mut other] = [0, 1].map(|host| idle_watch(&lab, host, &["--keep", "256K"]));
+    let mut job = lab.spawn(1, lone_rank(7, "time.sleep(3600)"));
+    other.wait_for("[slurm-7] found a job");
+    // So that its capture is the oldest, as it may seem to be through NFS's caches.
+    wait_until("it is written", || events_of(&lab, 7).contains("launch"), String::new);
+    let stopped = Stopped::new(other.pid());
+    many_short_jobs(&lab, &mut busy);
+    drop(stopped);
+    job.stop();
+    other.wait_for("[slurm-7] ended; ");
+    assert!(events_of(&lab, 7).contains(r#""event":"end""#));
+}
+
+#[test]
+fn events_that_a_capture_has_no_room_for_are_counted_as_lost() {
+    let lab = Lab::new(1);
+    let mut watch = idle_watch(&lab, 0, &["--keep", "256K"]);
+    lab.spawn(0, lone_rank(7, &format!("time.sleep(1)\n{}", churn(3000)))).succeeds();
+    watch.wait_for("[slurm-7] ended; ");
+    assert!(events_of(&lab, 7).contains(r#""stage":"size-limit""#));
+    let is_counted = || super::metric(&lab, "ranksnoop_lost_events_total") > Some(1000.0);
+    wait_until("they are counted", is_counted, String::new);
 }
 
 #[test]
@@ -154,4 +192,7 @@ fn bad_options_are_refused_with_a_remedy() {
     lab.sh(0, &format!("mkdir {captures} {0}; ln -s {0} {captures}/users", lab.path("theirs")));
     assert!(refusal(&[]).contains("Name another folder"));
     assert_eq!(lab.sh(0, &format!("stat -c %u {}", lab.path("theirs"))), "0\n");
+    lab.sh(0, &format!("rm {captures}/users; mkdir -p {captures}/users/ada"));
+    let refusal = refusal(&[]);
+    assert!(refusal.contains("Name another folder") && !refusal.contains("chown"), "{refusal}");
 }

@@ -2,6 +2,8 @@
 
 mod faults;
 mod folder;
+mod neighbours;
+mod outages;
 
 use std::fs;
 
@@ -28,4 +30,18 @@ fn wait_for_metric(lab: &Lab, series: &str, value: f64) {
 
 fn in_slurm_job(id: u32, program: Program) -> Program {
     program.env("SLURM_JOB_ID", id)
+}
+
+fn as_user(uid: u32, program: Program) -> Program {
+    let id = |kind| format!("--re{kind}={uid}");
+    program.under(&["setpriv", &id("uid"), &id("gid"), "--clear-groups"])
+}
+
+fn lone_rank(id: u32, code: &str) -> Program {
+    in_slurm_job(id, Program::python(code)).env("RANK", 0).env("WORLD_SIZE", 1)
+}
+
+/// The events in the captures of one Slurm job.
+fn events_of(lab: &Lab, id: u32) -> String {
+    lab.sh(0, &format!("zstdcat {}/users/*/slurm-{id}/* || true", lab.path("captures")))
 }

@@ -8,19 +8,28 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::net::IpAddr;
 
 use super::{
-    Body, Change, CommunicatorId, Event, HostTime, Message, Netns, Origin, ProcessId, SocketId,
+    Body, Change, CommunicatorId, Event, HostTime, LaunchId, LossStage, Message, Netns, Origin,
+    ProcessId, SocketId,
 };
 
-/// Of the closed sockets and ended processes that told nobody an address, so many of the first
-/// stay, and as many of the latest.
+/// Of each kind of thing that has closed or ended, so many of the first stay, and as many of the
+/// latest.
 const CLOSED_AT_EACH_END: usize = 4096;
+/// The root of an NCCL communicator closes up to this many sockets for each rank.
+const SOCKETS_OF_A_CHECK_IN: usize = 4;
+const LARGEST_WORLD: u32 = 1 << 20;
+/// Of each stage. Older losses are merged.
+const MOST_LOSSES: usize = 1024;
 
-/// The closed sockets that a digest has left out.
+/// What a digest has left out.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Retired {
+    /// Closed ones.
     pub sockets: u64,
     /// When the last of them closed.
     pub until: HostTime,
+    /// A group that began to form before this may lack some of its sockets and messages.
+    pub groups_until: Option<HostTime>,
 }
 
 /// Events of which only the first few and the latest few say anything.
@@ -33,6 +42,7 @@ enum Series {
     Traffic(Netns, IpAddr, IpAddr),
     Rdma(Netns),
     Xids,
+    Launch(LaunchId, Reading),
     Process(ProcessId, Reading),
     Socket(SocketId, Reading),
     Activity(ProcessId),
@@ -48,10 +58,16 @@ enum Reading {
     Repeated,
     Talk,
     Stack,
+    /// The addresses that a rank puts in a store, one for each group.
+    Published,
+    /// Those that it gets from there, one for each other member.
+    Fetched,
 }
 
-const READINGS: [Reading; 5] =
-    [Reading::Life, Reading::Latest, Reading::Repeated, Reading::Talk, Reading::Stack];
+const READINGS: [Reading; 7] = {
+    use Reading::*;
+    [Life, Latest, Repeated, Talk, Stack, Published, Fetched]
+};
 
 impl Series {
     fn outlasts_a_stop(self) -> bool {
@@ -75,7 +91,8 @@ impl Series {
             Self::PortUse(_) | Self::Xids => (64, 64),
             Self::Rdma(_) => (1, 2),
             Self::Process(_, Reading::Talk) => (256, 64),
-            Self::Process(_, reading)
+            Self::Launch(_, reading)
+            | Self::Process(_, reading)
             | Self::Socket(_, reading)
             | Self::Communicator(_, reading) => match reading {
                 Reading::Life => (usize::MAX, 0),
@@ -83,6 +100,8 @@ impl Series {
                 Reading::Repeated => (64, 64),
                 Reading::Talk => (32, 16),
                 Reading::Stack => (0, 4),
+                Reading::Published => (512, 512),
+                Reading::Fetched => (4096, 512),
             },
         }
     }
@@ -96,25 +115,76 @@ struct Kept {
 
 /// What has closed or ended, in order.
 struct Closed<T> {
-    count: usize,
-    latest: VecDeque<(T, HostTime)>,
+    at_each_end: usize,
+    first: usize,
+    latest: VecDeque<T>,
 }
 
 impl<T> Default for Closed<T> {
     fn default() -> Self {
-        Self { count: 0, latest: VecDeque::new() }
+        Self { at_each_end: CLOSED_AT_EACH_END, first: 0, latest: VecDeque::new() }
     }
 }
 
 impl<T> Closed<T> {
     /// Gives the one that is now to be retired.
-    fn push(&mut self, item: T, at: HostTime) -> Option<(T, HostTime)> {
-        self.count += 1;
-        if self.count > CLOSED_AT_EACH_END {
-            self.latest.push_back((item, at));
+    fn push(&mut self, item: T) -> Option<T> {
+        if self.first < self.at_each_end {
+            self.first += 1;
+            return None;
         }
-        (self.latest.len() > CLOSED_AT_EACH_END).then(|| self.latest.pop_front())?
+        self.latest.push_back(item);
+        (self.latest.len() > self.at_each_end).then(|| self.latest.pop_front())?
     }
+}
+
+/// Things of one kind. Those that are part of a group's history have a queue of their own, so that
+/// a flood of others does not push them out.
+struct Retirement<T> {
+    of_groups: HashSet<T>,
+    others: Closed<(T, HostTime)>,
+    ended_of_groups: Closed<(T, HostTime)>,
+}
+
+impl<T> Default for Retirement<T> {
+    fn default() -> Self {
+        let (of_groups, others, ended_of_groups) = Default::default();
+        Self { of_groups, others, ended_of_groups }
+    }
+}
+
+/// Something that is to be retired.
+struct Due<T> {
+    item: T,
+    ended: HostTime,
+    is_of_group: bool,
+}
+
+impl<T: Copy + Eq + std::hash::Hash> Retirement<T> {
+    fn end(&mut self, item: T, at: HostTime) -> Option<Due<T>> {
+        let mut next = (item, at);
+        if !self.of_groups.contains(&item) {
+            next = self.others.push(next)?;
+        }
+        // A parent may have become part of a group's history after its own end.
+        let is_of_group = self.of_groups.contains(&next.0);
+        let (item, ended) = if is_of_group { self.ended_of_groups.push(next)? } else { next };
+        self.of_groups.remove(&item);
+        Some(Due { item, ended, is_of_group })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Descent {
+    parent: Option<ProcessId>,
+    launch: Option<LaunchId>,
+    has_ended: bool,
+}
+
+/// A loss, and the tick before it, at which its interval starts.
+struct Loss {
+    tick: Option<u64>,
+    place: u64,
 }
 
 #[derive(Default)]
@@ -123,26 +193,29 @@ pub struct Digest {
     events: BTreeMap<u64, Event>,
     count: u64,
     series: HashMap<Series, Kept>,
-    /// Those that have told or been told an address, which makes them part of a group's history.
-    lasting_sockets: HashSet<SocketId>,
-    lasting_processes: HashSet<ProcessId>,
-    /// Those that have been split, and so give others their identity.
-    lasting_communicators: HashSet<CommunicatorId>,
-    closed: Closed<SocketId>,
-    destroyed: Closed<CommunicatorId>,
-    ended: Closed<ProcessId>,
+    /// A group's are those that have told or been told an address.
+    sockets: Retirement<SocketId>,
+    /// A group's are the owners of those, and their ancestors.
+    processes: Retirement<ProcessId>,
+    launches: Retirement<LaunchId>,
+    /// A group's are those that have been split, and so give others their identity.
+    communicators: Retirement<CommunicatorId>,
+    descents: HashMap<ProcessId, Descent>,
+    losses: BTreeMap<LossStage, VecDeque<Loss>>,
     retired: Option<Retired>,
 }
 
 impl Digest {
     pub fn add(&mut self, event: Event) {
         self.count += 1;
-        if let Some(series) = series_of(&event.body) {
-            self.keep_in(series);
+        let t = event.t;
+        match &event.body {
+            // Nothing reads what a later release has added.
+            Body::Unknown | Body::Socket { change: Change::Unknown, .. } => return,
+            body => series_of(body).into_iter().for_each(|series| self.keep_in(series)),
         }
         match &event.body {
-            // The tick before a loss is where its interval starts.
-            Body::Lost { .. } => drop(self.series.remove(&Series::Ticks)),
+            Body::Lost { stage, .. } => self.note_loss(*stage),
             // The readings from before a stop show whether the job was still moving.
             Body::Timeout { .. } | Body::Stop { .. } => {
                 for (series, kept) in &mut self.series {
@@ -151,30 +224,28 @@ impl Digest {
                     }
                 }
             }
-            Body::Socket { socket, change } => self.note_socket(*socket, change, event.t),
-            Body::Process(facts) => self.lasting_processes.extend(facts.parent),
-            Body::Exit { process, .. } if !self.lasting_processes.contains(process) => {
-                if let Some((oldest, _)) = self.ended.push(*process, event.t) {
-                    READINGS
-                        .into_iter()
-                        .for_each(|reading| self.retire(Series::Process(oldest, reading)));
-                    self.retire(Series::Activity(oldest));
+            Body::Socket { socket, change } => self.note_socket(*socket, change, t),
+            Body::Process(facts) => {
+                let descent = Descent { parent: None, launch: None, has_ended: false };
+                let descent = self.descents.entry(facts.process).or_insert(descent);
+                (descent.parent, descent.launch) = (facts.parent, facts.launch);
+            }
+            Body::Exit { process, .. } => self.note_exit(*process, t),
+            Body::LaunchEnd { launch, .. } => {
+                if let Some(Due { item, .. }) = self.launches.end(*launch, t) {
+                    self.retire_all(|reading| Series::Launch(item, reading));
                 }
             }
             Body::Communicator(made) => {
-                self.lasting_processes.insert(made.process);
+                self.note_member(made.process);
                 if let Origin::Split { parent, .. } = made.origin {
-                    self.lasting_communicators.insert(parent);
+                    self.communicators.of_groups.insert(parent);
                 }
             }
-            Body::Closed { communicator, .. }
-                if !self.lasting_communicators.remove(communicator) =>
-            {
-                if let Some((oldest, _)) = self.destroyed.push(*communicator, event.t) {
-                    READINGS
-                        .into_iter()
-                        .for_each(|reading| self.retire(Series::Communicator(oldest, reading)));
-                    self.retire(Series::Making(oldest));
+            Body::Closed { communicator, .. } => {
+                if let Some(Due { item, .. }) = self.communicators.end(*communicator, t) {
+                    self.retire_all(|reading| Series::Communicator(item, reading));
+                    self.retire(Series::Making(item));
                 }
             }
             _ => {}
@@ -188,32 +259,86 @@ impl Digest {
             return kept.first.push(self.count);
         }
         kept.latest.push_back(self.count);
-        if kept.latest.len() > latest {
-            kept.latest.pop_front().and_then(|oldest| self.events.remove(&oldest));
+        if kept.latest.len() > latest
+            && let Some(oldest) = kept.latest.pop_front().and_then(|at| self.events.remove(&at))
+            && matches!(series, Series::Socket(_, Reading::Published))
+        {
+            self.note_retired(0, oldest.t, true);
         }
     }
 
     fn note_socket(&mut self, socket: SocketId, change: &Change, at: HostTime) {
+        if let Change::Message { message: Message::NcclCheckIn { world_size, .. }, .. } = change {
+            let needed = *world_size.min(&LARGEST_WORLD) as usize * SOCKETS_OF_A_CHECK_IN;
+            let kept = &mut self.sockets.ended_of_groups.at_each_end;
+            *kept = needed.max(*kept);
+        }
         match change {
-            Change::Message { process, message, .. } if is_about_a_group(message) => {
-                self.lasting_sockets.insert(socket);
-                self.lasting_processes.insert(*process);
+            Change::Message { message, .. } if !is_about_a_group(message) => {}
+            Change::Message { process, .. } | Change::Listen { process, .. } => {
+                self.sockets.of_groups.insert(socket);
+                self.note_member(*process);
             }
-            Change::Listen { process, .. } => {
-                self.lasting_sockets.insert(socket);
-                self.lasting_processes.insert(*process);
-            }
-            Change::Gone { .. } if !self.lasting_sockets.remove(&socket) => {
-                if let Some((oldest, until)) = self.closed.push(socket, at) {
-                    READINGS
-                        .into_iter()
-                        .for_each(|reading| self.retire(Series::Socket(oldest, reading)));
-                    let sockets = self.retired.map_or(0, |retired| retired.sockets) + 1;
-                    self.retired = Some(Retired { sockets, until });
+            Change::Gone { .. } => {
+                if let Some(Due { item, ended, is_of_group }) = self.sockets.end(socket, at) {
+                    self.retire_all(|reading| Series::Socket(item, reading));
+                    self.note_retired(1, ended, is_of_group);
                 }
             }
             _ => {}
         }
+    }
+
+    fn note_member(&mut self, process: ProcessId) {
+        let mut next = Some(process);
+        while let Some((process, descent)) =
+            next.and_then(|process| Some((process, self.descents.get(&process)?)))
+            && self.processes.of_groups.insert(process)
+        {
+            self.launches.of_groups.extend(descent.launch);
+            next = descent.parent;
+        }
+    }
+
+    fn note_exit(&mut self, process: ProcessId, at: HostTime) {
+        let descent = self.descents.get_mut(&process);
+        let is_repeated = descent.is_some_and(|one| std::mem::replace(&mut one.has_ended, true));
+        if !is_repeated && let Some(Due { item, .. }) = self.processes.end(process, at) {
+            self.retire_all(|reading| Series::Process(item, reading));
+            self.retire(Series::Activity(item));
+            self.descents.remove(&item);
+        }
+    }
+
+    /// Beyond a limit, the two oldest of the later half become one loss over both intervals.
+    fn note_loss(&mut self, stage: LossStage) {
+        let tick =
+            self.series.remove(&Series::Ticks).and_then(|ticks| ticks.latest.back().copied());
+        let losses = self.losses.entry(stage).or_default();
+        losses.push_back(Loss { tick, place: self.count });
+        if losses.len() <= MOST_LOSSES {
+            return;
+        }
+        let Some(earlier) = losses.remove(MOST_LOSSES / 2) else { return };
+        let later = &mut losses[MOST_LOSSES / 2];
+        std::mem::replace(&mut later.tick, earlier.tick).and_then(|tick| self.events.remove(&tick));
+        let merged = self.events.remove(&earlier.place).map(|event| event.body);
+        if let Some(Body::Lost { count: more, .. }) = merged
+            && let Some(Event { body: Body::Lost { count, .. }, .. }) =
+                self.events.get_mut(&later.place)
+        {
+            *count = count.saturating_add(more);
+        }
+    }
+
+    fn note_retired(&mut self, sockets: u64, until: HostTime, is_of_group: bool) {
+        let retired = self.retired.get_or_insert(Retired { sockets: 0, until, groups_until: None });
+        (retired.sockets, retired.until) = (retired.sockets + sockets, retired.until.max(until));
+        retired.groups_until = retired.groups_until.max(is_of_group.then_some(until));
+    }
+
+    fn retire_all(&mut self, series: impl Fn(Reading) -> Series) {
+        READINGS.into_iter().for_each(|reading| self.retire(series(reading)));
     }
 
     fn retire(&mut self, series: Series) {
@@ -267,6 +392,12 @@ fn series_of(body: &Body) -> Option<Series> {
         Body::Stack(stack) => Series::Process(stack.process, Reading::Stack),
         Body::Rdma { netns, .. } => Series::Rdma(*netns),
         Body::Xid { .. } => Series::Xids,
+        Body::Launch { launch, .. } | Body::LaunchEnd { launch, .. } => {
+            Series::Launch(*launch, Reading::Life)
+        }
+        Body::Timeout { launch } | Body::Stop { launch, .. } => {
+            Series::Launch(*launch, Reading::Repeated)
+        }
         Body::Activity(activity) => Series::Activity(activity.process),
         Body::Communicator(made) => Series::Making(made.communicator),
         Body::Ledger(ledger) => Series::Communicator(ledger.communicator, Reading::Latest),
@@ -280,6 +411,13 @@ fn series_of(body: &Body) -> Option<Series> {
                 Change::Sample { .. } => Reading::Latest,
                 Change::Queue { .. } | Change::Failed { .. } => Reading::Repeated,
                 Change::Message { message, .. } if !is_about_a_group(message) => Reading::Talk,
+                Change::Message { message: Message::StoreValue { stored, .. }, .. } => {
+                    if *stored {
+                        Reading::Published
+                    } else {
+                        Reading::Fetched
+                    }
+                }
                 _ => Reading::Life,
             },
         ),
@@ -290,7 +428,8 @@ fn series_of(body: &Body) -> Option<Series> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Bytes, Direction, LaunchId, Ledger, LossStage, StoreOp};
+    use crate::{Bytes, Direction, Ledger, Rendezvous, StoreOp};
+    use serde_json::json;
 
     fn digest(bodies: impl Iterator<Item = Body>) -> Digest {
         let mut digest = Digest::default();
@@ -335,6 +474,107 @@ mod tests {
         assert_eq!(digest.events().count(), 4 * CLOSED_AT_EACH_END + 1);
         assert_eq!(digest.series.len(), 2 * CLOSED_AT_EACH_END + 1);
         assert_eq!(digest.retired().unwrap().sockets, 20_000 - 2 * CLOSED_AT_EACH_END as u64);
+    }
+
+    /// How much a digest holds after `rounds` of these events.
+    fn size_after(rounds: u32, round: impl Fn(u32) -> Vec<serde_json::Value>) -> [usize; 4] {
+        let parse = |body| serde_json::from_value::<Body>(body).unwrap();
+        let Digest {
+            events, series, descents, sockets, processes, launches, communicators, ..
+        } = digest((1..=rounds).flat_map(round).map(parse));
+        let of_groups = sockets.of_groups.len()
+            + processes.of_groups.len()
+            + launches.of_groups.len()
+            + communicators.of_groups.len();
+        [events.len(), series.len(), descents.len(), of_groups]
+    }
+
+    #[track_caller]
+    fn stays_flat(round: impl Fn(u32) -> Vec<serde_json::Value>) {
+        let full = 2 * CLOSED_AT_EACH_END as u32 + 100;
+        assert_eq!(size_after(full, &round), size_after(full + 1000, &round));
+    }
+
+    fn started(process: u32, parent: Option<u32>, launch: u32) -> serde_json::Value {
+        json!({"event": "process", "process": process, "parent": parent, "launch": launch,
+            "pid": 2, "parent_pid": 1, "uid": 0, "name": "sh", "started": 0, "netns": 1})
+    }
+
+    fn ended(process: u32) -> serde_json::Value {
+        json!({"event": "exit", "process": process, "status": {"code": 0}})
+    }
+
+    #[test]
+    fn launches_and_processes_with_children_do_not_pile_up() {
+        stays_flat(|n| {
+            vec![
+                json!({"event": "launch", "launch": n, "program": "probe", "netns": 1}),
+                started(2 * n, None, n),
+                started(2 * n + 1, Some(2 * n), n),
+                ended(2 * n + 1),
+                ended(2 * n),
+                json!({"event": "launch-end", "launch": n, "status": null}),
+            ]
+        });
+    }
+
+    #[test]
+    fn unknown_events_and_losses_do_not_pile_up() {
+        stays_flat(|_| {
+            vec![
+                json!({"event": "of-a-later-release"}),
+                json!({"event": "socket", "socket": 1, "change": "of-a-later-release"}),
+                json!({"event": "tick"}),
+                json!({"event": "lost", "stage": "ring-buffer", "count": 1}),
+            ]
+        });
+        let lost = Body::Lost { stage: LossStage::RingBuffer, count: 3 };
+        let kept = digest(std::iter::repeat_n([Body::Tick, lost], 5000).flatten()).into_events();
+        let count =
+            |event: &Event| if let Body::Lost { count, .. } = event.body { count } else { 0 };
+        assert_eq!(kept.iter().map(count).sum::<u64>(), 15_000);
+    }
+
+    #[test]
+    fn groups_do_not_pile_up() {
+        let value = |stored| {
+            let value = Rendezvous::Name { text: "node0".into() };
+            on(0, saying(Message::StoreValue { key: "0".into(), stored, value }))
+        };
+        stays_flat(|n| {
+            let gone = Change::Gone { bytes: Bytes::default(), spins: 0 };
+            let of_sockets = [on(n.into(), saying(Message::GlooHello)), on(n.into(), gone)];
+            let of_sockets = [value(true), value(false)].into_iter().chain(of_sockets);
+            let split =
+                Origin::Split { parent: CommunicatorId(2 * n), number: 1, colour: 0, key: 0 };
+            let made = |id, origin| {
+                json!({"event": "communicator", "communicator": id, "process": n,
+                    "library": "nccl", "origin": origin})
+            };
+            let closed = |id| json!({"event": "closed", "communicator": id, "by": "destroy"});
+            let others = [
+                started(n, None, 1),
+                made(2 * n, Origin::Id { hash: 1 }),
+                made(2 * n + 1, split),
+                closed(2 * n + 1),
+                closed(2 * n),
+                ended(n),
+            ];
+            of_sockets.map(|body| json!(body)).chain(others).collect()
+        });
+    }
+
+    #[test]
+    fn a_ranks_ancestors_outlast_a_flood_of_other_processes() {
+        let listen = json!({"event": "socket", "socket": 1, "change": "message", "process": 2,
+            "direction": "sent", "message": {"kind": "gloo-hello"}});
+        let flood =
+            |range: std::ops::Range<u32>| range.flat_map(|n| [started(n, None, 1), ended(n)]);
+        let family = [started(1, None, 1), started(2, Some(1), 1), ended(1), listen, ended(2)];
+        let bodies = flood(10..5000).chain(family).chain(flood(5000..15_000));
+        let digest = digest(bodies.map(|body| serde_json::from_value(body).unwrap()));
+        let is_kept = |process| digest.descents.contains_key(&ProcessId(process));
+        assert_eq!([1, 2, 5000].map(is_kept), [true, true, false]);
     }
 
     #[test]

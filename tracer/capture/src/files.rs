@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use regex_lite::Regex;
 
 use super::reader::{HEADER_MARK, read, unpacked};
@@ -78,7 +78,7 @@ pub fn load_counting(
             continue;
         }
         let (captures, damage) =
-            match File::open(file).map_err(Into::into).and_then(|file| read(file, extent)) {
+            match File::open(file).map_err(with_remedy).and_then(|file| read(file, extent)) {
                 Ok(opened) => opened,
                 Err(error) => {
                     loaded.unread.push(Unread::new(file, error));
@@ -101,6 +101,13 @@ pub fn load_counting(
     let reasons: Vec<_> = loaded.unread.iter().map(Unread::to_string).chain(unreached).collect();
     ensure!(!loaded.captures.is_empty(), reasons.join("\n"));
     Ok(loaded)
+}
+
+fn with_remedy(error: io::Error) -> anyhow::Error {
+    if error.kind() != io::ErrorKind::PermissionDenied {
+        return error.into();
+    }
+    anyhow!("{error}. A capture is its owner's, who can share it with `chmod g+r FILE`")
 }
 
 /// Which of two copies of a capture has more of it.

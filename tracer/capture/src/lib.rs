@@ -38,7 +38,7 @@ pub use self::socket::*;
 pub use self::stack::*;
 pub use self::traffic::*;
 pub use self::unreached::Unreached;
-pub use self::writer::Writer;
+pub use self::writer::{Readers, Writer};
 
 pub const FORMAT: u32 = 1;
 
@@ -155,6 +155,7 @@ pub enum Body {
     },
     /// Replaces earlier facts about the same process, as after `exec`.
     Process(Box<ProcessFacts>),
+    /// It is repeated after a description that was completed too late.
     Exit {
         process: ProcessId,
         status: Status,
@@ -255,6 +256,8 @@ pub enum LossStage {
     SkippedProgram,
     /// The middle of the capture was dropped, to keep it within its size limit.
     SizeLimit,
+    /// The capture's folder was full, or did not respond, for too long.
+    Unwritten,
     #[serde(other)]
     Unknown,
 }

@@ -230,6 +230,8 @@ pub enum TcpState {
 pub struct Errno(pub i32);
 
 impl Errno {
+    /// Of a probe: a debugger or valgrind has the process.
+    pub const BUSY: Self = Self(libc::EBUSY);
     pub const ADDRESS_IN_USE: Self = Self(libc::EADDRINUSE);
     pub const REFUSED: Self = Self(libc::ECONNREFUSED);
     pub const NO_ADDRESS: Self = Self(libc::EADDRNOTAVAIL);

@@ -32,6 +32,8 @@ pub struct Cut {
     pub head: u64,
     pub bridge: Vec<Event>,
     pub tail: u64,
+    /// How many events this cut and those before it leave out.
+    pub dropped: u64,
 }
 
 /// In the order in which a reader needs them.
@@ -63,6 +65,13 @@ impl Thinning {
             seen: 0,
             latest: HostTime(0),
             next: None,
+        }
+    }
+
+    /// The limit can change until the file, which has `size` now, has reached half of it.
+    pub fn set_limit(&mut self, limit: u64, size: u64) {
+        if self.head.is_none() {
+            self.limit = limit.max(self.limit.min(2 * size));
         }
     }
 
@@ -209,7 +218,7 @@ impl Thinning {
                 t: self.latest,
                 body: Body::Lost { stage: LossStage::SizeLimit, count },
             });
-            self.next = Some(Cut { head, bridge, tail: size });
+            self.next = Some(Cut { head, bridge, tail: size, dropped: count });
         }
         self.next.take_if(|cut| size >= self.limit.max(cut.tail + self.limit / 8))
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use caps::{CapSet, Capability, CapsHashSet};
 
 /// docs/reference/privilege.md says what each is for.
-const KEPT: [Capability; 11] = [
+const KEPT: [Capability; 12] = [
     Capability::CAP_BPF,
     Capability::CAP_DAC_READ_SEARCH,
     Capability::CAP_NET_ADMIN,
@@ -14,6 +14,7 @@ const KEPT: [Capability; 11] = [
     Capability::CAP_SETUID,
     Capability::CAP_SYSLOG,
     Capability::CAP_SYS_ADMIN,
+    Capability::CAP_SYS_CHROOT,
     Capability::CAP_SYS_PTRACE,
     Capability::CAP_SYS_RESOURCE,
 ];

@@ -1,44 +1,37 @@
-//! Facts about a host, read in the job's own namespaces.
+//! Facts about a host's network, which all jobs in one network namespace share.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
-use super::job_files::Root;
 use super::links::Links;
 use super::namespaces::View;
 use super::{firewall, programs};
-use ranksnoop_capture::{HostFacts, HostsLine, Interface, Link, Prefix, Route};
+use ranksnoop_capture::{HostFacts, Interface, Link, Prefix, Route};
 
 const MOST_ROUTES: usize = 512;
 
-/// `names` are those that the job was told to connect to.
-pub fn facts(view: &View, names: &BTreeSet<String>) -> std::io::Result<HostFacts> {
+/// Without the name and what [`crate::host_files`] reads, which each job sees in its own way.
+pub fn network_facts(view: &View) -> std::io::Result<HostFacts> {
     view.inside(|| {
-        let name = name();
-        let wanted =
-            |found: &str| names.iter().chain([&name]).any(|name| name.eq_ignore_ascii_case(found));
         let interfaces = with_links(interfaces());
         let (firewall, rule_set) = firewall::read(&interfaces).unzip();
+        let (name, hosts_lines, resolvers, rdma_ports) = Default::default();
         HostFacts {
             netns: view.netns,
             interfaces,
             routes: routes(),
-            hosts_lines: hosts_lines(&view.root.read("/etc/hosts").unwrap_or_default(), wanted),
             ephemeral_ports: ephemeral_ports(),
             backlog_limit: sysctl("core/somaxconn").first().copied(),
-            resolvers: resolver_setting(&view.root, "nameserver")
-                .iter()
-                .filter_map(|word| word.parse().ok())
-                .collect(),
-            rdma_ports: rdma_ports(&view.root),
             firewall,
             rule_set,
             socket_programs: programs::loaded(),
             name,
+            hosts_lines,
+            resolvers,
+            rdma_ports,
         }
     })
 }
@@ -51,31 +44,6 @@ fn sysctl<T: std::str::FromStr>(name: &str) -> Vec<T> {
 /// Of the calling thread's namespace.
 pub fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
     sysctl("ipv4/ip_local_port_range").first_chunk().map(|&[low, high]| low..=high)
-}
-
-/// The words that follow `keyword` in /etc/resolv.conf.
-pub fn resolver_setting(root: &Root, keyword: &str) -> Vec<String> {
-    let file = root.read("/etc/resolv.conf").unwrap_or_default();
-    file.lines()
-        .filter_map(|line| line.strip_prefix(keyword))
-        .flat_map(str::split_whitespace)
-        .map(str::to_owned)
-        .collect()
-}
-
-fn rdma_ports(root: &Root) -> Vec<String> {
-    let mut active = Vec::new();
-    for device in root.list("/sys/class/infiniband") {
-        let folder = format!("/sys/class/infiniband/{device}/ports");
-        let is_active = |port: &String| {
-            root.read(&format!("{folder}/{port}/state"))
-                .is_some_and(|state| state.trim() == "4: ACTIVE")
-        };
-        active.extend(
-            root.list(&folder).into_iter().filter(is_active).map(|port| format!("{device}:{port}")),
-        );
-    }
-    active
 }
 
 fn with_links(mut interfaces: Vec<Interface>) -> Vec<Interface> {
@@ -145,28 +113,4 @@ fn routes() -> Vec<Route> {
         _ => None,
     };
     (read("route") + &read("ipv6_route")).lines().filter_map(parse).take(MOST_ROUTES).collect()
-}
-
-fn hosts_lines(file: &str, wanted: impl Fn(&str) -> bool) -> Vec<HostsLine> {
-    let parse = |(number, line): (u32, &str)| {
-        let mut words = line.split('#').next()?.split_whitespace();
-        let address = words.next()?.parse().ok()?;
-        let names: Vec<String> = words.map(str::to_owned).collect();
-        names.iter().any(|name| wanted(name)).then_some(HostsLine { number, address, names })
-    };
-    (1..).zip(file.lines()).filter_map(parse).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_jobs_lines_of_a_hosts_file_are_kept() {
-        let file =
-            "10.0.0.9 payroll\r\n# 10.0.0.1 node\r\n\r\n127.0.1.1\tnode.lan  node # added\r\n";
-        let names = vec!["node.lan".into(), "node".into()];
-        let line = HostsLine { number: 4, address: [127, 0, 1, 1].into(), names };
-        assert_eq!(hosts_lines(file, |name| name == "node"), [line]);
-    }
 }

@@ -1,31 +1,49 @@
 //! Files as one of the job's processes finds them, such as its nccl.conf.
 //!
 //! The user chooses what lies at each path, and a home folder may hang. So each access has a thread
-//! of its own, with the user's rights and a time limit.
+//! of its own, with the user's rights and a time limit. That limit is still a wait, so all of this
+//! is for [errands](crate::errands).
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 
 use super::proc::{Handle, path_of};
 
 const LARGEST_FILE: u64 = 16 << 20;
-const PATIENCE: Duration = Duration::from_secs(1);
-const MOST_HUNG: usize = 64;
+const MOST_NAMES: usize = 256;
+const ACCESS_LIMIT: Duration = Duration::from_secs(1);
+const MOST_HUNG_OF_A_USER: usize = 64;
 
-/// The paths at which a thread has outstayed [`PATIENCE`], and is still waiting.
-static HUNG: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// Where a thread has outstayed [`ACCESS_LIMIT`], and is still waiting.
+static HUNG: Mutex<BTreeSet<Access>> = Mutex::new(BTreeSet::new());
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Access {
+    uid: u32,
+    /// The inode of the mount namespace.
+    mounts: u32,
+    path: String,
+}
 
 /// A process's root folder, and its real user: a setuid program's settings are still its caller's.
+///
+/// It keeps that folder's mount busy, so it must not be kept.
 #[derive(Clone)]
 pub struct Root {
     dir: Arc<File>,
+    process: Handle,
+    mounts: u32,
     uid: Uid,
     gid: Gid,
     groups: Vec<libc::gid_t>,
@@ -34,14 +52,14 @@ pub struct Root {
 impl Root {
     pub fn of(process: &Handle) -> io::Result<Self> {
         let status = process.status().ok_or(io::ErrorKind::NotFound)?;
-        let dir =
-            File::options().read(true).custom_flags(libc::O_PATH).open(process.path("root"))?;
-        Ok(Self {
-            dir: dir.into(),
-            uid: status.ruid.into(),
-            gid: status.rgid.into(),
-            groups: status.groups,
-        })
+        Self::through(process, status.ruid, status.rgid, status.groups)
+    }
+
+    /// The root folder of `process`, with the rights of another user.
+    pub fn through(process: &Handle, uid: u32, gid: u32, groups: Vec<u32>) -> io::Result<Self> {
+        let dir = open_with(libc::O_PATH, &process.path("root"))?.into();
+        let (process, mounts) = (process.clone(), process.namespace("mnt")?);
+        Ok(Self { dir, process, mounts, uid: uid.into(), gid: gid.into(), groups })
     }
 
     /// The user's home folder according to the /etc/passwd in it.
@@ -55,8 +73,10 @@ impl Root {
         })
     }
 
+    /// The file may be kept open, since it holds none of the job's mounts.
     pub fn open(&self, path: &str) -> Option<File> {
-        self.access(path, open_plain)
+        let place = detached(self.access(path, Some)?, &self.process);
+        self.with_rights(|| open_plain(place))?
     }
 
     pub fn read(&self, path: &str) -> Option<String> {
@@ -67,10 +87,10 @@ impl Root {
         })
     }
 
-    /// The names in a folder, in order.
+    /// The first names in a folder, in order.
     pub fn list(&self, path: &str) -> BTreeSet<String> {
         let names = self.access(path, |place| {
-            let entries = fs::read_dir(path_of(&place)).ok()?.flatten();
+            let entries = fs::read_dir(path_of(&place)).ok()?.flatten().take(MOST_NAMES);
             Some(entries.map(|entry| entry.file_name().to_string_lossy().into()).collect())
         });
         names.unwrap_or_default()
@@ -78,24 +98,30 @@ impl Root {
 
     /// Finds `path` as the process would, and gives `work` what lies there, not yet opened.
     fn access<T: Send + 'static>(&self, path: &str, work: fn(File) -> Option<T>) -> Option<T> {
-        if HUNG.lock().is_ok_and(|hung| hung.contains(path) || hung.len() >= MOST_HUNG) {
+        let access = Access { uid: self.uid.as_raw(), mounts: self.mounts, path: path.into() };
+        let is_hopeless = |hung: &BTreeSet<Access>| {
+            let of_user = hung.iter().filter(|other| other.uid == access.uid);
+            hung.contains(&access) || of_user.count() >= MOST_HUNG_OF_A_USER
+        };
+        if HUNG.lock().is_ok_and(|hung| is_hopeless(&hung)) {
             return None;
         }
-        let (root, own_path, (deliver, result)) = (self.clone(), path.to_owned(), mpsc::channel());
+        let (root, own, (deliver, result)) = (self.clone(), access.clone(), mpsc::channel());
         let thread = std::thread::Builder::new().spawn(move || {
             let how = OpenHow::new()
                 .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
                 .resolve(ResolveFlag::RESOLVE_IN_ROOT);
-            let place = root.lend_rights().then(|| openat2(&*root.dir, &*own_path, how).ok());
+            let place = root.lend_rights().then(|| openat2(&*root.dir, &*own.path, how).ok());
+            drop(root);
             let _ = deliver.send(place.flatten().map(File::from).and_then(work));
-            HUNG.lock().map(|mut hung| hung.remove(&own_path)).is_ok()
+            HUNG.lock().map(|mut hung| hung.remove(&own)).is_ok()
         });
         thread.ok()?;
-        result.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+        result.recv_timeout(ACCESS_LIMIT).unwrap_or_else(|_| {
             let mut hung = HUNG.lock().ok()?;
             result.try_recv().unwrap_or_else(|_| {
                 log::debug!("{path} does not respond");
-                hung.insert(path.into());
+                hung.insert(access);
                 None
             })
         })
@@ -120,5 +146,35 @@ impl Root {
 fn open_plain(place: File) -> Option<File> {
     let metadata = place.metadata().ok()?;
     // The files of /proc, some of which block, have no size.
-    (metadata.is_file() && metadata.len() > 0).then(|| File::open(path_of(&place)).ok())?
+    (metadata.is_file() && metadata.len() > 0).then(|| open_place(&place).ok())?
+}
+
+/// Without `O_NONBLOCK`, the file's owner could hold the call up with a lease.
+pub fn open_place(place: &File) -> io::Result<File> {
+    open_with(libc::O_NONBLOCK, &path_of(place))
+}
+
+pub fn open_with(flags: i32, path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(flags).open(path)
+}
+
+/// The same file of `process`, through a mount of its own that is attached nowhere. An open file
+/// or a probe then keeps nobody from unmounting its folder. Without root it stays as it is.
+pub fn detached(place: File, process: &Handle) -> File {
+    let clone = || -> io::Result<File> {
+        // Only a mount of the caller's own namespace can be cloned.
+        let mounts = File::open(process.path("ns/mnt"))?;
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(mounts, CloneFlags::CLONE_NEWNS)?;
+        let flags = libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC | libc::AT_EMPTY_PATH as u32;
+        // SAFETY: the path is terminated, and the call gives a new descriptor.
+        unsafe {
+            let tree = libc::syscall(libc::SYS_open_tree, place.as_raw_fd(), c"".as_ptr(), flags);
+            Ok(File::from_raw_fd(Errno::result(tree)? as i32))
+        }
+    };
+    match std::thread::scope(|scope| scope.spawn(clone).join()) {
+        Ok(Ok(clone)) => clone,
+        _ => place,
+    }
 }

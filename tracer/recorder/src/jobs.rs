@@ -3,23 +3,32 @@
 //! A process chooses its own variables and host name. So those can only join it to a job of the same
 //! user, and a label is made fit for a file's name.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::namespaces;
 use super::proc::Handle;
 use super::protocol::{JobId, JobNews};
-use ranksnoop_capture::{LaunchId, Netns, ProcessFacts};
+use super::task::Task;
+use super::viewpoint::Viewpoint;
+use ranksnoop_capture::{LaunchId, Netns, ProcessFacts, Rank};
 
 /// For its sockets to close, after its last process.
 pub const AFTERMATH: Duration = Duration::from_secs(2);
 const LONGEST_LABEL: usize = 96;
+const MOST_SLURM_JOBS: usize = 1024;
 const CONTAINER_ID_DIGITS: usize = 64;
 
 #[derive(Debug, PartialEq)]
 enum Place {
     Slurm(u64),
-    Pod { uid: String, host_name: String },
+    Pod {
+        uid: String,
+        host_name: String,
+    },
     Cgroup(String),
+    /// The process had ended, and its parent is in another container.
+    Unknown,
 }
 
 /// What is known of a launch's first process.
@@ -28,11 +37,14 @@ pub struct Origin {
     place: Place,
     netns: Netns,
     meeting_place: Option<(String, u16)>,
+    rank: Option<Rank>,
 }
 
 struct Job {
     origin: Origin,
     launches: HashSet<LaunchId>,
+    /// Those of its launches' first processes.
+    ranks: HashSet<Rank>,
     ended: Option<Instant>,
 }
 
@@ -40,17 +52,24 @@ struct Job {
 pub struct Jobs {
     running: BTreeMap<JobId, Job>,
     count: u64,
+    /// The latest Slurm jobs in which a job was found, each with its user.
+    slurm_jobs: VecDeque<(u32, u64)>,
 }
 
 impl Origin {
-    pub fn of(process: &Handle, facts: &ProcessFacts, host_name: String) -> Self {
-        let read = |file| process.text(file).unwrap_or_default();
+    pub fn of(viewpoint: &Viewpoint, facts: &ProcessFacts) -> Self {
         let slurm_job = facts.variable("SLURM_JOB_ID");
+        let read = |process: &Handle| {
+            let (cgroups, mounts) = (process.text("cgroup")?, process.text("mountinfo")?);
+            Some(Place::of(&cgroups, &mounts, slurm_job, namespaces::host_name(process).ok()?))
+        };
+        let by_variable = || Some(Place::Slurm(slurm_job?.parse().ok()?));
         Self {
-            uid: process.status().map_or(facts.uid, |status| status.ruid),
-            place: Place::of(&read("cgroup"), &read("mountinfo"), slurm_job, host_name),
+            uid: facts.uid,
+            place: viewpoint.ask_relative(read).or_else(by_variable).unwrap_or(Place::Unknown),
             netns: facts.netns,
             meeting_place: facts.meeting_place().map(|(host, port)| (host.into(), port)),
+            rank: facts.launcher_rank().map(|(rank, _)| rank),
         }
     }
 
@@ -66,6 +85,15 @@ impl Origin {
                     port == same && (same_host || host == theirs && !is_local(host))
                 }
                 (Place::Cgroup(own), Place::Cgroup(theirs), None, None) => {
+                    same_host && own == theirs
+                }
+                (
+                    Place::Cgroup(_) | Place::Pod { .. } | Place::Unknown,
+                    Place::Unknown,
+                    own,
+                    theirs,
+                )
+                | (Place::Unknown, Place::Cgroup(_) | Place::Pod { .. }, own, theirs) => {
                     same_host && own == theirs
                 }
                 (Place::Cgroup(_), ..) => false,
@@ -98,6 +126,7 @@ impl Place {
         let text = match self {
             Self::Slurm(id) => format!("slurm-{id}"),
             Self::Pod { uid, host_name } => format!("pod-{host_name}-{uid:.8}"),
+            Self::Unknown => "cgroup-unknown".into(),
             Self::Cgroup(path) => {
                 // crun puts a container in a leaf of this name.
                 let says_nothing = |name: &&str| ["", "..", "container"].contains(name);
@@ -115,17 +144,39 @@ impl Place {
 }
 
 impl Jobs {
-    /// `living` are the launches that have a process left. A rerun is a job of its own.
+    /// `living` are the launches that have a process left. A rerun is a job of its own, but the
+    /// first rank of a job may have failed before the second starts.
     pub fn add(&mut self, launch: LaunchId, origin: Origin, living: &HashSet<LaunchId>) -> JobNews {
-        let takes_it =
-            |job: &Job| job.origin.is_of_same_job(&origin) && !job.launches.is_disjoint(living);
+        if let Place::Slurm(id) = origin.place
+            && !self.slurm_jobs.contains(&(origin.uid, id))
+        {
+            self.slurm_jobs.push_front((origin.uid, id));
+            self.slurm_jobs.truncate(MOST_SLURM_JOBS);
+        }
+        let rank = origin.rank;
+        let takes_it = |job: &Job| {
+            let lacks_rank =
+                !job.ranks.is_empty() && rank.is_some_and(|rank| !job.ranks.contains(&rank));
+            job.origin.is_of_same_job(&origin) && (lacks_rank || !job.launches.is_disjoint(living))
+        };
         let known = self.running.iter().find(|(_, job)| takes_it(job)).map(|(id, _)| *id);
         self.count += u64::from(known.is_none());
         let id = known.unwrap_or(JobId(self.count));
-        let job =
-            self.running.entry(id).or_insert(Job { origin, launches: HashSet::new(), ended: None });
+        let (launches, ranks, ended) = Default::default();
+        let job = self.running.entry(id).or_insert(Job { origin, launches, ranks, ended });
         job.launches.insert(launch);
+        job.ranks.extend(rank);
+        job.ended = None;
         JobNews::Launch { launch, job: id, uid: job.origin.uid, label: job.origin.place.label() }
+    }
+
+    /// Whether it is a task of a Slurm job that has trained before. Such a task may fail before it
+    /// shows any sign of training, and the Slurm job's captures must not then look clean.
+    pub fn is_later_step(&self, task: &Task) -> bool {
+        let variable = |name| task.invocation.as_ref()?.variable(name);
+        let id = variable("SLURM_STEP_NUM_TASKS").and(variable("SLURM_JOB_ID"));
+        id.and_then(|id| id.parse().ok())
+            .is_some_and(|id| self.slurm_jobs.contains(&(task.uid, id)))
     }
 
     pub fn of(&self, launch: LaunchId) -> Option<JobId> {
@@ -190,6 +241,7 @@ mod tests {
             place: cgroup.parse().map_or(Place::Cgroup(cgroup.into()), Place::Slurm),
             netns: Netns(netns),
             meeting_place: master.map(|(host, port)| (host.into(), port)),
+            rank: None,
         };
         let (head, local) = (Some(("head", 1)), Some(("localhost", 1)));
         for (index, (first, second, expected)) in [

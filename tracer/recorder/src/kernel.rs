@@ -1,7 +1,7 @@
 //! Loads the eBPF object and speaks to its maps. Nothing is pinned: all goes with this process.
 
 use std::error::Error;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -43,6 +43,7 @@ pub struct Kernel {
     losses: PerCpuArray<MapData, u64>,
     job: HashMap<MapData, u32, u32>,
     namespaces: HashMap<MapData, u32, u8>,
+    searched: HashMap<MapData, u32, u8>,
     flows: HashMap<MapData, u64, [u8; size_of::<Flow>()]>,
     introduced: HashMap<MapData, u32, u64>,
     entered: HashMap<MapData, u32, [u8; size_of::<Entered>()]>,
@@ -132,6 +133,7 @@ impl Kernel {
             losses: map("LOSSES")?.try_into()?,
             job: map("JOB")?.try_into()?,
             namespaces: map("NAMESPACES")?.try_into()?,
+            searched: map("SEARCHED")?.try_into()?,
             flows: map("FLOWS")?.try_into()?,
             introduced: map("INTRODUCED")?.try_into()?,
             entered: map("ENTERED")?.try_into()?,
@@ -160,12 +162,13 @@ impl Kernel {
         Ok(true)
     }
 
-    /// Returns when a record asks for attention, or shortly anyway.
-    pub fn wait(&mut self) {
+    /// Returns when a record asks for attention or `bell` can be read, or shortly anyway.
+    pub fn wait(&mut self, bell: Option<BorrowedFd>) {
         self.logger.iter_mut().for_each(EbpfLogger::flush);
+        let sources = [self.records.as_fd()].into_iter().chain(bell);
+        let mut sources = Vec::from_iter(sources.map(|one| PollFd::new(one, PollFlags::POLLIN)));
         // An error is a signal, and means only that the wait is over.
-        let _ =
-            poll(&mut [PollFd::new(self.records.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS);
+        let _ = poll(&mut sources, POLL_MILLISECONDS);
     }
 
     /// Moves the next record into `buffer`.
@@ -222,6 +225,11 @@ impl Kernel {
 
     pub fn watch(&mut self, netns: Netns) -> Result<()> {
         Ok(self.namespaces.insert(netns.0, 1, 0)?)
+    }
+
+    /// Has the kernel describe each new program there, and report each exit.
+    pub fn search(&mut self, netns: Netns) -> Result<()> {
+        Ok(self.searched.insert(netns.0, 1, 0)?)
     }
 
     /// Also those that it has added by itself, as the job used them.

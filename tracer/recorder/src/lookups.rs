@@ -19,6 +19,7 @@ const FORGOTTEN_MS: u32 = 30_000;
 const FORGOTTEN_BY_DAEMON_MS: u32 = 300_000;
 /// A daemon's socket has one question at a time, which has no id.
 const ONLY_QUESTION: u16 = 0;
+const MOST_NAMES: usize = 8192;
 
 /// The host names that a capture may hold. Other services that the job uses are its own business.
 #[derive(Default)]
@@ -30,7 +31,9 @@ pub struct Names {
 
 impl Names {
     pub fn add(&mut self, name: &str) {
-        self.given.insert(name.trim_end_matches('.').to_ascii_lowercase());
+        if self.given.len() < MOST_NAMES {
+            self.given.insert(name.trim_end_matches('.').to_ascii_lowercase());
+        }
     }
 
     /// The name as the program gave it, if it is an address, one of `given` or a single label.

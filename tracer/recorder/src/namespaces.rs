@@ -1,4 +1,4 @@
-//! A view of the machine as one of the job's processes has it.
+//! The network and the host name that one of the job's processes has.
 
 use std::fmt::Display;
 use std::fs::{self, File};
@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::sched::{CloneFlags, setns};
 
-use super::job_files::Root;
+use super::host;
 use super::proc::Handle;
 use ranksnoop_capture::Netns;
 
@@ -16,33 +16,36 @@ pub fn inode(process: impl Display, kind: &str) -> io::Result<u32> {
     Ok(fs::metadata(format!("/proc/{process}/ns/{kind}"))?.ino() as u32)
 }
 
+/// A network namespace, which this keeps alive.
 pub struct View {
     pub netns: Netns,
+    /// One that was in it.
     pub process: Handle,
     net: File,
-    uts: File,
-    pub root: Root,
 }
 
 impl View {
     pub fn of(process: &Handle) -> io::Result<Self> {
-        let (net, uts) = (File::open(process.path("ns/net"))?, File::open(process.path("ns/uts"))?);
-        let netns = Netns(net.metadata()?.ino() as u32);
-        Ok(Self { netns, process: process.clone(), net, uts, root: Root::of(process)? })
+        let net = File::open(process.path("ns/net"))?;
+        Ok(Self { netns: Netns(net.metadata()?.ino() as u32), process: process.clone(), net })
     }
 
-    /// Runs `work` on a thread that has the process's network and host name.
+    /// Runs `work` on a thread that has this network.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
-        let enter = || {
-            for (file, kind) in [(&self.net, "net"), (&self.uts, "uts")] {
-                // Entering the namespace that one is in takes privilege too.
-                if file.metadata()?.ino() as u32 != inode("thread-self", kind)? {
-                    setns(file, CloneFlags::empty())?;
-                }
-            }
-            Ok(work())
-        };
-        std::thread::scope(|scope| scope.spawn(enter).join())
-            .map_err(|_| io::Error::other("a thread panicked"))?
+        inside(&self.net, "net", work)
     }
+}
+
+pub fn host_name(process: &Handle) -> io::Result<String> {
+    inside(&File::open(process.path("ns/uts"))?, "uts", host::name)
+}
+
+fn inside<T: Send>(namespace: &File, kind: &str, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    // Entering the namespace that one is in takes privilege too.
+    if namespace.metadata()?.ino() as u32 == inode("thread-self", kind)? {
+        return Ok(work());
+    }
+    let enter = || Ok(setns(namespace, CloneFlags::empty()).map(|()| work())?);
+    std::thread::scope(|scope| scope.spawn(enter).join())
+        .map_err(|_| io::Error::other("a thread panicked"))?
 }

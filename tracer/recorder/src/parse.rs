@@ -3,17 +3,21 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ranksnoop_ebpf::{
-    CallRecord, CollectiveRecord, DataRecord, ExitRecord, Head, Kind, LimitRecord, LookupRecord,
-    SocketRecord, TaskRecord,
+    CallRecord, CollectiveRecord, DataRecord, ExitRecord, Head, InvocationRecord, Kind,
+    LibraryRecord, LimitRecord, LookupRecord, SocketRecord, TaskRecord,
 };
 use zerocopy::FromBytes;
 
+use super::task;
 use ranksnoop_capture::{Direction, Signal, TcpState};
 
 pub enum Record<'a> {
-    Task(Box<TaskRecord>),
+    /// Of the kind `Task`, `Program` or `Trainee`.
+    Task(Kind, Box<TaskRecord>),
+    Invocation(InvocationRecord, &'a [u8]),
     Executed,
-    Loading,
+    /// With the library's path.
+    Loading(String),
     Exit(i32),
     Signal(Signal),
     NoDescriptor(LimitRecord),
@@ -36,9 +40,15 @@ pub fn record(bytes: &[u8]) -> Option<(Head, Record<'_>)> {
     }
     let head: Head = fixed(bytes)?;
     let record = match zerocopy::try_transmute!(head.kind).ok()? {
-        Kind::Task => Record::Task(Box::new(fixed(bytes)?)),
+        kind @ (Kind::Task | Kind::Program | Kind::Trainee) => {
+            Record::Task(kind, Box::new(fixed(bytes)?))
+        }
         Kind::Executed => Record::Executed,
-        Kind::Loading => Record::Loading,
+        Kind::Invocation => {
+            let (record, data) = with_bytes(bytes, |record: &InvocationRecord| record.length)?;
+            Record::Invocation(record, data)
+        }
+        Kind::Loading => Record::Loading(task::path(&fixed::<LibraryRecord>(bytes)?.path)?),
         Kind::Exit => Record::Exit(fixed::<ExitRecord>(bytes)?.status as i32),
         Kind::Signal => Record::Signal(Signal(fixed::<ExitRecord>(bytes)?.status as u8)),
         Kind::NoDescriptor => Record::NoDescriptor(fixed(bytes)?),

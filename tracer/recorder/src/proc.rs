@@ -53,7 +53,12 @@ impl Handle {
     }
 
     pub fn netns(&self) -> io::Result<Netns> {
-        Ok(Netns(fs::metadata(self.path("ns/net"))?.ino() as u32))
+        self.namespace("net").map(Netns)
+    }
+
+    /// The inode of its namespace of one `kind`.
+    pub fn namespace(&self, kind: &str) -> io::Result<u32> {
+        Ok(fs::metadata(self.path(&format!("ns/{kind}")))?.ino() as u32)
     }
 
     pub fn threads(&self) -> impl Iterator<Item = Stat> {
@@ -78,6 +83,15 @@ pub fn path_of(file: &File) -> PathBuf {
 /// A variable in the text of `environ`.
 pub fn variable<'a>(environ: &'a str, name: &str) -> Option<&'a str> {
     environ.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+}
+
+/// In the unit of /proc's start times.
+pub fn ticks(nanoseconds: u64) -> u64 {
+    nanoseconds / self::nanoseconds(1)
+}
+
+pub fn nanoseconds(ticks: u64) -> u64 {
+    ticks * (1_000_000_000 / procfs::ticks_per_second())
 }
 
 pub fn stat(pid: Pid) -> Option<Stat> {

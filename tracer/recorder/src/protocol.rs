@@ -92,6 +92,8 @@ pub struct JobId(pub u64);
 pub enum JobNews {
     /// Comes before the launch's events. `label` is fit for a file's name.
     Launch { launch: LaunchId, job: JobId, uid: u32, label: String },
+    /// An event that no other job is to see: its host, as it sees that.
+    Own(JobId, Event),
     /// Comes after its last event.
     Over(JobId),
     /// Nothing more will be heard of the sockets and the outsiders in it.

@@ -4,8 +4,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::job_files::Root;
+use super::viewpoint::Viewpoint;
 
-const DEVICES: &str = "/sys/class/infiniband";
+pub const DEVICES: &str = "/sys/class/infiniband";
 const BETWEEN_READINGS: Duration = Duration::from_secs(2);
 /// Pairs of counters with the bytes in their unit: InfiniBand's and RoCE's, or else EFA's.
 const COUNTERS: [([&str; 2], u64); 2] = [
@@ -23,12 +24,13 @@ pub struct Counters {
 
 impl Counters {
     /// The total, if a reading has found that it changed.
-    pub fn news(&mut self, root: &Root) -> Option<u64> {
+    pub fn news(&mut self, viewpoint: &Viewpoint) -> Option<u64> {
         let done = self.reading.take_if(|reading| reading.is_finished());
         if self.reading.is_none() && self.started.is_none_or(|at| at.elapsed() >= BETWEEN_READINGS)
         {
-            let root = root.clone();
-            self.reading = std::thread::Builder::new().spawn(move || total(&root, DEVICES)).ok();
+            let viewpoint = viewpoint.clone();
+            let read = move || total(&viewpoint.root()?, DEVICES);
+            self.reading = std::thread::Builder::new().spawn(read).ok();
             self.started = Some(Instant::now());
         }
         let bytes = done?.join().ok()??;
@@ -36,18 +38,30 @@ impl Counters {
     }
 }
 
-fn total(root: &Root, devices: &str) -> Option<u64> {
-    let ports = root.list(devices).into_iter().flat_map(|device| {
+pub struct Port {
+    /// As `mlx5_0:1`.
+    pub name: String,
+    pub folder: String,
+}
+
+pub fn ports(root: &Root, devices: &str) -> impl Iterator<Item = Port> {
+    root.list(devices).into_iter().flat_map(move |device| {
         let folder = format!("{devices}/{device}/ports");
-        root.list(&folder).into_iter().map(move |port| format!("{folder}/{port}"))
-    });
-    let of_port = |port: String| {
-        let read = |file| root.read(&format!("{port}/{file}"))?.trim().parse::<u64>().ok();
+        root.list(&folder).into_iter().map(move |number| Port {
+            name: format!("{device}:{number}"),
+            folder: format!("{folder}/{number}"),
+        })
+    })
+}
+
+fn total(root: &Root, devices: &str) -> Option<u64> {
+    let of_port = |Port { folder, .. }| {
+        let read = |file| root.read(&format!("{folder}/{file}"))?.trim().parse::<u64>().ok();
         COUNTERS.into_iter().find_map(|([sent, received], unit)| {
             Some(read(sent)?.wrapping_add(read(received)?).wrapping_mul(unit))
         })
     };
-    ports.filter_map(of_port).reduce(u64::wrapping_add)
+    ports(root, devices).filter_map(of_port).reduce(u64::wrapping_add)
 }
 
 #[cfg(test)]

@@ -19,14 +19,18 @@ const SECOND: u64 = 1_000_000_000;
 const MEMORY: u64 = 90 * SECOND;
 /// How long before a relay dialled the job it may have accepted the other half.
 const RELAY_DELAY: u64 = 10 * SECOND;
+/// How long after a refusal its call may return, which is when it is recorded.
+const HOOK_DELAY: u64 = SECOND;
 const MOST_HELD_SOCKETS: usize = 8192;
 const MOST_HELD_EVENTS: usize = 32;
 
 /// Something that makes an outsider's socket relevant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Interest {
-    /// The job bound this port, or tried to: any socket on it.
+    /// The job bound this port: any socket on it, except what an earlier user has left.
     Port(Netns, u16),
+    /// The job was refused this port: any socket that may have held it then.
+    TakenPort(Netns, u16),
     /// The job dialled this port, or was told to: a listener on it.
     Listener(Netns, u16),
     /// The job dialled this address: a dial of it by a [`Interest::Peer`].
@@ -54,6 +58,7 @@ struct Trail {
     owner: Option<ProcessId>,
     local_port: u16,
     bound: bool,
+    is_refused: bool,
     listening: bool,
     listener: Option<SocketId>,
     dialled: Vec<SocketAddr>,
@@ -97,7 +102,8 @@ impl Scope {
                 let member = self.members.entry(process).or_default();
                 (member.in_job, member.parent) = (facts.launch.is_some(), facts.parent);
                 member.netns = Some(facts.netns);
-                member.held = vec![event];
+                member.held.retain(|earlier| !matches!(earlier.body, Body::Process(_)));
+                member.held.insert(0, event);
                 self.changed |= member.in_job;
                 if member.released || at_once {
                     self.release_process(process, out);
@@ -243,6 +249,7 @@ impl Scope {
             return self.in_job(trail.owner);
         }
         let wanted = |interest| self.interests.contains_key(&interest);
+        let since = |interest| self.interests.get(&interest).map(|hold| hold.since);
         let accepted_before_calling = |process| {
             let (hold, at) = (self.interests.get(&Interest::Caller(process))?, trail.established?);
             Some(
@@ -254,7 +261,10 @@ impl Scope {
             || trail
                 .found_between
                 .is_some_and(|(local, remote)| wanted(Interest::Mirror(local, remote)))
-            || wanted(Interest::Port(netns, trail.local_port))
+            || since(Interest::Port(netns, trail.local_port))
+                .is_some_and(|bound| trail.shares_port_since(bound))
+            || since(Interest::TakenPort(netns, trail.local_port))
+                .is_some_and(|refused| trail.may_hold_port_at(refused))
             || (trail.listening && wanted(Interest::Listener(netns, trail.local_port)))
             || trail
                 .sequence
@@ -291,6 +301,9 @@ impl Scope {
             }
             if trail.bound && trail.local_port != 0 {
                 interests.push(Interest::Port(netns, trail.local_port));
+                interests.extend(
+                    trail.is_refused.then_some(Interest::TakenPort(netns, trail.local_port)),
+                );
             }
             for target in &trail.dialled {
                 interests.extend([
@@ -375,11 +388,25 @@ fn is_reading(event: &Event) -> bool {
 /// A rank that never opens a socket, or a program that takes the job out of sight.
 fn matters_without_sockets(facts: &ProcessFacts) -> bool {
     let is_named = RANK_LAUNCHERS.iter().any(|[rank, ..]| facts.variable(rank).is_some())
+        || facts.variable("SLURM_STEP_NUM_TASKS").is_some()
         || facts.variable("NODE_RANK").is_some() && facts.script.is_some();
     facts.launch.is_some() && (is_named || facts.launcher().is_some() || hands_off(&facts.name))
 }
 
 impl Trail {
+    /// A connection that came later may be waiting for the job to accept it.
+    fn shares_port_since(&self, t: HostTime) -> bool {
+        (self.bound || self.established.is_none_or(|established| established >= t))
+            && self.gone.is_none_or(|gone| gone >= t)
+    }
+
+    /// A closed connection keeps its port in TIME_WAIT, and a closed listener does not.
+    fn may_hold_port_at(&self, t: HostTime) -> bool {
+        let was_connection = self.established.is_some() || self.found_between.is_some();
+        let kept_for = if was_connection { MEMORY } else { HOOK_DELAY };
+        self.gone.is_none_or(|gone| gone.0 + kept_for >= t.0)
+    }
+
     fn note(&mut self, t: HostTime, change: &Change) {
         self.owner = change.process().or(self.owner);
         match *change {
@@ -390,10 +417,12 @@ impl Trail {
                 self.bound = self.listening;
                 self.gone = (state == TcpState::TimeWait).then_some(t);
             }
-            Change::Bind { asked, local, .. } => {
+            Change::Bind { asked, local, errno, .. } => {
+                self.is_refused |= errno.is_some();
                 (self.local_port, self.bound) = (asked.port().max(local.port()), true);
             }
-            Change::Listen { local, .. } => {
+            Change::Listen { local, errno, .. } => {
+                self.is_refused |= errno.is_some();
                 (self.local_port, self.bound, self.listening) = (local.port(), true, true);
             }
             Change::Dial { remote, .. } => self.dialled = vec![remote],

@@ -40,11 +40,11 @@ pub fn serve(stream: UnixStream, user: Option<u32>) -> Result<()> {
     send(&stream, vec![Reply::Ready { header: header(depth), host: host::name() }])?;
     match (hooks, kernel) {
         (Hooks::Calls { follow_forks, bytes }, Some(kernel)) => {
-            let mut tracer = CallTracer::new(kernel, client, follow_forks, bytes);
+            let mut tracer = CallTracer::new(kernel, client, follow_forks, bytes)?;
             run(&stream, &requests, |request| tracer.step(request))
         }
         (_, kernel) => {
-            let mut recorder = Recorder::new(kernel, client, hooks);
+            let mut recorder = Recorder::new(kernel, client, hooks)?;
             run(&stream, &requests, |request| recorder.step(request))
         }
     }

@@ -69,34 +69,46 @@ pub fn without_credentials(url: &str) -> &str {
     rest.split(['/', '?', '#']).next().unwrap_or_default()
 }
 
-pub struct Settings {
-    pub environment: BTreeMap<String, String>,
-    pub nccl_conf: BTreeMap<String, FileSetting>,
+/// The allowed variables in the contents of /proc/PID/environ.
+pub fn environment(environ: &str) -> BTreeMap<String, String> {
+    environ.split('\0').filter_map(allowed).collect()
 }
 
-/// From the contents of /proc/PID/environ, and the files that NCCL would read with it.
-pub fn from_environ(environ: &str, root: Option<&Root>, vendor: Vendor) -> Settings {
-    let conf = format!("{}.conf", vendor.library().to_lowercase());
-    let environment: BTreeMap<_, _> = environ.split('\0').filter_map(allowed).collect();
-    let variable = |name| super::proc::variable(environ, name);
-    // Older releases find the home folder in the user database, and newer ones in $HOME.
-    let homes = variable("HOME").map(str::to_owned).into_iter().chain(root.and_then(Root::home));
-    let users_files: Vec<_> = match variable("NCCL_CONF_FILE") {
-        Some(file) => vec![file.into()],
-        None => homes.map(|home| format!("{}/.{conf}", home.trim_end_matches('/'))).collect(),
-    };
-    let mut nccl_conf = BTreeMap::new();
-    for file in users_files.into_iter().chain([format!("/etc/{conf}")]) {
-        let text = root.and_then(|root| root.read(&file)).unwrap_or_default();
-        // NCCL takes a carriage return for part of the value.
-        for (name, value) in text.split('\n').filter_map(allowed) {
-            let is_its_own = name.starts_with("NCCL_") || name.starts_with(vendor.library());
-            if is_its_own && !environment.contains_key(&name) {
-                nccl_conf.entry(name).or_insert_with(|| FileSetting { value, file: file.clone() });
+/// The variables that say where NCCL looks for its file of settings. Neither is recorded.
+#[derive(Clone, Default)]
+pub struct ConfPlaces {
+    home: Option<String>,
+    conf_file: Option<String>,
+}
+
+impl ConfPlaces {
+    pub fn of(environ: &str) -> Self {
+        let variable = |name| super::proc::variable(environ, name).map(str::to_owned);
+        Self { home: variable("HOME"), conf_file: variable("NCCL_CONF_FILE") }
+    }
+
+    /// The allowed settings in the files that the vendor's library would read.
+    pub fn read(&self, root: &Root, vendor: Vendor) -> BTreeMap<String, FileSetting> {
+        let conf = format!("{}.conf", vendor.library().to_lowercase());
+        let users_files: Vec<_> = match &self.conf_file {
+            Some(file) => vec![file.clone()],
+            // Older releases find the home folder in the user database, and newer ones in $HOME.
+            None => (self.home.clone().into_iter().chain(root.home()))
+                .map(|home| format!("{}/.{conf}", home.trim_end_matches('/')))
+                .collect(),
+        };
+        let mut settings = BTreeMap::new();
+        for file in users_files.into_iter().chain([format!("/etc/{conf}")]) {
+            let text = root.read(&file).unwrap_or_default();
+            // NCCL takes a carriage return for part of the value.
+            for (name, value) in text.split('\n').filter_map(allowed) {
+                if name.starts_with("NCCL_") || name.starts_with(vendor.library()) {
+                    settings.entry(name).or_insert(FileSetting { value, file: file.clone() });
+                }
             }
         }
+        settings
     }
-    Settings { environment, nccl_conf }
 }
 
 #[cfg(test)]
@@ -105,9 +117,8 @@ mod tests {
 
     #[test]
     fn only_listed_variables_pass() {
-        let settings =
-            from_environ("RANK=3\0NCCL_TOKEN=secret\0HF_TOKEN=secret\0", None, Vendor::Nvidia);
-        assert_eq!(settings.environment, [("RANK".into(), "3".into())].into());
+        let kept = environment("RANK=3\0NCCL_TOKEN=secret\0HF_TOKEN=secret\0");
+        assert_eq!(kept, [("RANK".into(), "3".into())].into());
     }
 
     #[test]

@@ -2,33 +2,72 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Instant;
 
+use super::host_files::HostFiles;
 use super::links::Links;
 use super::namespaces::View;
 use super::protocol::JobId;
 use super::snapshot::{Diag, Entry};
 use super::traffic::{Meter, Progress};
-use super::{host, now, rdma};
-use ranksnoop_capture::{Body, Event, HostFacts, TcpState, Traffic};
+use super::viewpoint::Viewpoint;
+use super::{host, rdma};
+use ranksnoop_capture::{Body, HostFacts, TcpState, Traffic};
+
+/// Only `watch` tells jobs apart. Otherwise this is `None`.
+pub type Tenant = Option<JobId>;
 
 pub struct Watched {
-    view: Arc<View>,
+    pub view: Arc<View>,
     diag: Diag,
     links: Option<Links>,
-    /// Only `watch` tells jobs apart.
-    meters: BTreeMap<Option<JobId>, Meter>,
-    rdma: rdma::Counters,
-    facts: Option<HostFacts>,
-    /// Listing firewall rules can take seconds, so it has a thread.
-    reading: Option<JoinHandle<std::io::Result<HostFacts>>>,
+    meters: BTreeMap<Tenant, Meter>,
+    pub network: Reading<HostFacts>,
+    pub outlooks: BTreeMap<Tenant, Outlook>,
     /// When a job was last known to be in it.
     pub used: Instant,
-    /// Its facts should be read again.
-    pub stale: bool,
     /// Ports whose holders were looked up during this tick. 0 stands for the ephemeral range.
     pub examined: BTreeSet<u16>,
+}
+
+/// The host as one job sees it.
+pub struct Outlook {
+    pub viewpoint: Viewpoint,
+    pub host_name: String,
+    pub files: Reading<HostFiles>,
+    pub rdma: rdma::Counters,
+    told: Option<HostFacts>,
+}
+
+/// Something that an errand reads again now and then.
+pub struct Reading<T> {
+    pub latest: Option<T>,
+    pub is_stale: bool,
+    is_under_way: bool,
+}
+
+impl<T> Reading<T> {
+    fn new() -> Self {
+        Self { latest: None, is_stale: true, is_under_way: false }
+    }
+
+    /// Returns whether the caller is to start an errand.
+    pub fn begin(&mut self) -> bool {
+        let is_due = !self.is_under_way && std::mem::take(&mut self.is_stale);
+        self.is_under_way |= is_due;
+        is_due
+    }
+
+    /// An errand that found nothing leaves what was known.
+    pub fn end(&mut self, found: Option<T>) {
+        (self.latest, self.is_under_way) = (found.or(self.latest.take()), false);
+    }
+}
+
+impl Outlook {
+    pub fn new(viewpoint: Viewpoint, host_name: String) -> Self {
+        Self { viewpoint, host_name, files: Reading::new(), rdma: Default::default(), told: None }
+    }
 }
 
 impl Watched {
@@ -38,58 +77,49 @@ impl Watched {
             links: view.inside(Links::open).flatten().ok(),
             view: view.into(),
             meters: BTreeMap::new(),
+            network: Reading::new(),
+            outlooks: BTreeMap::new(),
             used: Instant::now(),
-            rdma: rdma::Counters::default(),
-            facts: None,
-            reading: None,
-            stale: true,
             examined: BTreeSet::new(),
         }
     }
 
-    /// Sees it as another of its processes does from now on.
-    pub fn look_through(&mut self, view: View) {
-        (self.view, self.stale, self.used) = (view.into(), true, Instant::now());
+    pub fn mark_stale(&mut self) {
+        self.network.is_stale = true;
+        self.outlooks.values_mut().for_each(|outlook| outlook.files.is_stale = true);
     }
 
-    pub fn is_seen_through_the_dead(&self) -> bool {
-        self.view.process.stat().is_none()
-    }
-
-    pub fn host_name(&self) -> String {
-        self.view.inside(host::name).unwrap_or_default()
-    }
-
-    pub fn forget_jobs(&mut self, over: &[JobId]) {
-        over.iter().for_each(|job| drop(self.meters.remove(&Some(*job))));
+    pub fn forget_job(&mut self, job: JobId) {
+        self.meters.remove(&Some(job));
+        self.outlooks.remove(&Some(job));
     }
 
     pub fn sockets(&self, live_only: bool) -> Option<Vec<Entry>> {
         self.diag.dump(&self.view, live_only)
     }
 
-    /// Reports its facts, once they have been read, if they changed.
-    pub fn refresh(&mut self, names: &BTreeSet<String>, wait: bool, out: &mut Vec<Event>) {
-        self.collect(wait, out);
-        if self.reading.is_none() && std::mem::take(&mut self.stale) {
-            let (view, names) = (self.view.clone(), names.clone());
-            self.reading = Some(std::thread::spawn(move || host::facts(&view, &names)));
-        }
-        self.collect(wait, out);
+    /// The facts of each job that has not been told them yet.
+    pub fn news(&mut self) -> Vec<(Tenant, HostFacts)> {
+        let Some(network) = &self.network.latest else { return Vec::new() };
+        let of_job = |(tenant, outlook): (&Tenant, &mut Outlook)| {
+            let files = outlook.files.latest.as_ref()?;
+            let facts = HostFacts {
+                name: outlook.host_name.clone(),
+                hosts_lines: files.hosts_lines.clone(),
+                resolvers: files.resolvers.clone(),
+                rdma_ports: files.rdma_ports.clone(),
+                ..network.clone()
+            };
+            let is_new = outlook.told.as_ref() != Some(&facts);
+            is_new.then(|| (*tenant, outlook.told.insert(facts).clone()))
+        };
+        self.outlooks.iter_mut().filter_map(of_job).collect()
     }
 
-    fn collect(&mut self, wait: bool, out: &mut Vec<Event>) {
-        let done = self.reading.take_if(|reading| wait || reading.is_finished());
-        if let Some(Ok(Ok(facts))) = done.map(JoinHandle::join)
-            && self.facts.replace(facts.clone()).as_ref() != Some(&facts)
-        {
-            out.push(Event { t: now(), body: Body::Host(facts.into()) });
-        }
-    }
-
-    pub fn traffic(&mut self, job: Option<JobId>, progress: Vec<Progress>) -> Vec<Traffic> {
+    pub fn traffic(&mut self, job: Tenant, progress: Vec<Progress>) -> Vec<Traffic> {
         let has_bond = self
-            .facts
+            .network
+            .latest
             .iter()
             .flat_map(|facts| &facts.interfaces)
             .any(|interface| interface.link.bond.is_some());
@@ -99,11 +129,6 @@ impl Watched {
             self.links.as_ref(),
             has_bond,
         )
-    }
-
-    pub fn rdma(&mut self) -> Option<Body> {
-        let bytes = self.rdma.news(&self.view.root)?;
-        Some(Body::Rdma { netns: self.view.netns, bytes })
     }
 
     pub fn port_use(&self) -> Option<Body> {

@@ -125,7 +125,7 @@ impl Attach {
             verbose,
         }
         .record()?;
-        let saved = format!("capture: {}", journal.path.display());
+        let saved = format!("capture: {}", journal.path().display());
         let mut report = Report::of(&[journal.into_capture()]);
         report.remarks.push(saved);
         self.output.write(&report, &[], &())

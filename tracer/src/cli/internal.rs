@@ -31,6 +31,7 @@ pub enum Internal {
     Publish {
         afterwards: publisher::Afterwards,
         file: PathBuf,
+        keeper: Option<i32>,
     },
     /// Standard input and output are a controller on another host
     Agent,
@@ -102,9 +103,9 @@ impl Internal {
                 match route::become_apart(&program, &arguments)? {}
             }
             Self::Witness => signals::witness()?,
-            Self::Publish { afterwards, file } => {
+            Self::Publish { afterwards, file, keeper } => {
                 signals::withstand()?;
-                publisher::serve(&file, afterwards)?;
+                publisher::serve(&file, afterwards, keeper)?;
             }
             Self::ReadStacks => stacks::reader::serve()?,
             Self::Manuals { share } => super::manuals::write(&share)?,

@@ -10,7 +10,7 @@ use crate::terminal;
 use crate::terminal::meter::Meter;
 use ranksnoop_capture::redact;
 use ranksnoop_capture::{self as capture, Capture, Extent, Unreached};
-use ranksnoop_diagnosis::report;
+use ranksnoop_diagnosis::report::{self, Runs};
 use ranksnoop_diagnosis::rules::words;
 
 /// Diagnose captures together, from one host or many. Needs no privilege
@@ -22,6 +22,9 @@ pub struct Report {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     output: Output,
+    /// Show and count the runs that a later one has superseded too
+    #[arg(long)]
+    all_runs: bool,
     /// Replace host names, users, folders, addresses, scripts, job ids and store keys with aliases
     #[arg(long)]
     redact: bool,
@@ -38,12 +41,13 @@ impl Report {
         let capture::Loaded { mut captures, mut unread, mut unreached } =
             capture::load_counting(&self.paths, extent, reading).map_err(Usage)?;
         meter.show(format!("joining {}", words::count(captures.len(), "capture")));
-        let mut report = report::Report::of(&captures);
+        let runs = if self.all_runs { Runs::All } else { Runs::Current };
+        let mut report = report::Report::of_runs(&captures, runs);
         let mut changed = false;
         if self.redact {
             meter.show("redacting".into());
             redact::redact(&mut captures);
-            let original = std::mem::replace(&mut report, report::Report::of(&captures));
+            let original = std::mem::replace(&mut report, report::Report::of_runs(&captures, runs));
             changed = diagnosis(&original) != diagnosis(&report);
             unread.iter_mut().for_each(|unread| unread.path = None);
             unreached.iter_mut().for_each(Unreached::redact);

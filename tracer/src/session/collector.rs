@@ -187,7 +187,7 @@ impl Collector {
                 self.tell(
                     id,
                     launch.map_or_else(FromCollector::Refused, |_| {
-                        FromCollector::Joined(self.journal.path.clone())
+                        FromCollector::Joined(self.journal.path().into())
                     }),
                 );
             }
@@ -255,7 +255,8 @@ impl Collector {
                 report.findings.iter().map(|finding| finding.identity()).collect();
             // What follows a timeout is ranksnoop's own doing, and no news.
             if self.reported.is_none() || !leaving && self.reported.as_ref() != Some(&findings) {
-                let saved = terminal::notice(&format!("capture: {}", self.journal.path.display()));
+                let saved =
+                    terminal::notice(&format!("capture: {}", self.journal.path().display()));
                 let columns = self.wrappers.get(&id).and_then(|wrapper| wrapper.columns);
                 let text = text::with_sections(&report, &[], columns);
                 self.tell(id, FromCollector::Say(format!("\n{text}{saved}")));

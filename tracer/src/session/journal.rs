@@ -1,7 +1,7 @@
 //! A capture as it grows: in its file, and in memory for the live diagnosis.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,7 +14,6 @@ use ranksnoop_diagnosis::report::{progress, text};
 use ranksnoop_diagnosis::rules::{self, Severity};
 
 pub const DEFAULT_MAX_BYTES: u64 = 256 << 20;
-const LARGEST_BATCH: usize = 4096;
 /// A tick that is older has been overtaken by another, which is waiting to be read.
 const STALE_TICK: Duration = Duration::from_secs(1);
 /// Some findings rest on nothing happening for a while. After this much quiet none is pending.
@@ -34,11 +33,8 @@ pub struct Journal {
     header: Header,
     digest: Digest,
     has_ended: bool,
-    pub path: PathBuf,
-    /// `None` after a failed write. Diagnosis goes on from memory.
-    writer: Option<WriterThread>,
-    unwritten: Vec<Event>,
-    failure: Option<String>,
+    /// While it fails, diagnosis goes on from memory.
+    pub writer: WriterThread,
     /// Findings and lines of progress, each with the first launch of its job.
     announced: HashSet<(String, LaunchId)>,
     last_change: Instant,
@@ -48,28 +44,28 @@ pub struct Journal {
 
 impl Journal {
     pub fn start(dir: &Path, host: String, header: Header, max_bytes: u64) -> Result<Self> {
-        let (writer, path) = WriterThread::start(dir, host, header.clone(), max_bytes)?;
-        Ok(Self {
+        Ok(Self::new(WriterThread::start(dir, host, header.clone(), max_bytes)?, header))
+    }
+
+    pub fn new(writer: WriterThread, header: Header) -> Self {
+        Self {
             last_tick: header.t,
             header,
             digest: Digest::default(),
             has_ended: false,
-            path,
-            writer: Some(writer),
-            unwritten: Vec::new(),
-            failure: None,
-
+            writer,
             announced: HashSet::new(),
             last_change: Instant::now(),
             next_progress: Instant::now(),
-        })
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.writer.path
     }
 
     pub fn record(&mut self, event: Event) {
-        self.unwritten.push(event.clone());
-        if self.unwritten.len() >= LARGEST_BATCH {
-            self.write(false);
-        }
+        self.writer.push(event.clone());
         match &event.body {
             Body::Tick => self.last_tick = event.t,
             Body::End => self.has_ended = true,
@@ -103,19 +99,11 @@ impl Journal {
 
     /// Gives a warning, once, if the file cannot be written. With `wait` all is in it on return.
     pub fn flush(&mut self, wait: bool) -> Option<String> {
-        self.write(wait);
-        self.failure.take()
-    }
-
-    fn write(&mut self, wait: bool) {
-        let batch = std::mem::take(&mut self.unwritten);
-        if let Some(Err(error)) = self.writer.as_mut().map(|writer| writer.write(batch, wait)) {
-            let warning = format!(
-                "cannot write {}: {error}. The job and its diagnosis go on",
-                self.path.display()
-            );
-            (self.writer, self.failure) = (None, Some(terminal::warning(&warning)));
-        }
+        let error = self.writer.flush(wait)?;
+        let path = self.path().display();
+        Some(terminal::warning(&format!(
+            "cannot write {path}: {error}. The job and its diagnosis go on"
+        )))
     }
 
     pub fn is_up_to_date(&self) -> bool {

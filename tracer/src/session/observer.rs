@@ -67,10 +67,11 @@ impl Observer {
         })
     }
 
-    /// Ends the recording and diagnoses it.
+    /// Ends the recording and diagnoses it. `succeeded` is of all ranks, on other hosts too.
     pub fn finish(self, succeeded: bool) -> (Model, Report) {
         let recorded = self.captures(succeeded);
-        let model = Model::of(recorded.iter().flat_map(|(captures, _)| captures));
+        let mut model = Model::of(recorded.iter().flat_map(|(captures, _)| captures));
+        model.have_uncaptured_ranks_succeeded = succeeded;
         let mut report = Report::from_model(&model);
         match recorded {
             Ok((_, path)) => report.remarks.push(format!("capture: {}", path.display())),

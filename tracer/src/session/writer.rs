@@ -1,56 +1,179 @@
 //! Writes a capture on a thread of its own, so that a folder which hangs holds nobody up for long.
+//!
+//! What a full or hung folder does not take is kept, up to a limit, and is written once it can be.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use ranksnoop_capture::{Event, Header, Writer};
+use ranksnoop_capture::{Body, Event, Header, LossStage, Readers, Writer};
 
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Waiting to be written. With more, it waits for the folder.
-const MOST_BATCHES: usize = 32;
+const FOLDER_WAIT: Duration = Duration::from_secs(10);
+/// Events that wait to be written. Beyond these it waits for a folder that works, and drops the
+/// middle for one that does not.
+const LARGEST_BACKLOG: usize = 1 << 16;
+/// How often, a second apart, the end of a capture is offered to a folder that is full.
+const LAST_ATTEMPTS: usize = 60;
+
+/// A capture's size in bytes, the size that it may reach, and the events that it has left out.
+#[derive(Default)]
+pub struct Gauges {
+    pub size: AtomicU64,
+    pub limit: AtomicU64,
+    pub dropped: AtomicU64,
+}
+
+/// Makes the file. It is called again while it fails.
+type Create = Box<dyn FnMut() -> io::Result<Writer> + Send>;
+
+struct Batch {
+    events: Vec<Event>,
+    attempts: usize,
+}
 
 pub struct WriterThread {
-    batches: Sender<Vec<Event>>,
-    results: Receiver<io::Result<()>>,
-    waiting: usize,
+    pub path: PathBuf,
+    pub gauges: Arc<Gauges>,
+    batches: Sender<Batch>,
+    /// Each with the events that are still to be written.
+    results: Receiver<(io::Result<()>, Vec<Event>)>,
+    backlog: Vec<Event>,
+    /// When the thread was given the batch that it has.
+    busy_since: Option<Instant>,
+    is_failing: bool,
+    /// Why it began to fail, until that has been asked for.
+    failure: Option<io::Error>,
 }
 
 impl WriterThread {
-    /// Also gives the capture's path.
-    pub fn start(dir: &Path, host: String, header: Header, limit: u64) -> Result<(Self, PathBuf)> {
-        let mut writer = in_folder(dir, move |dir| {
-            Writer::create(&dir, &host, &header, limit).with_context(|| {
+    /// For a capture that only its owner can read. It fails unless the file can be made now.
+    pub fn start(dir: &Path, host: String, header: Header, limit: u64) -> Result<Self> {
+        let path = dir.join(Writer::file_name(&host, &header));
+        let mut writer = Some(in_folder(dir, move |dir| {
+            Writer::create(&dir, &host, &header, limit, Readers::Owner).with_context(|| {
                 format!(
                     "cannot write a capture in {}. Name another folder with --dir",
                     dir.display()
                 )
             })
-        })?;
-        let (path, (batches, inbox), (outbox, results)) =
-            (writer.path().into(), mpsc::channel::<Vec<_>>(), mpsc::channel());
-        std::thread::spawn(move || {
-            inbox.iter().try_for_each(|batch| outbox.send(writer.write(&batch)))
-        });
-        Ok((Self { batches, results, waiting: 0 }, path))
+        })?);
+        let create = move || writer.take().ok_or(ErrorKind::AlreadyExists.into());
+        Ok(Self::when_possible(path, limit, Box::new(create)))
     }
 
-    /// With `wait`, it returns once everything is in the file.
-    pub fn write(&mut self, batch: Vec<Event>, wait: bool) -> io::Result<()> {
-        self.waiting += usize::from(self.batches.send(batch).is_ok());
-        while self.waiting > 0 {
-            let must_wait = wait || self.waiting > MOST_BATCHES;
-            match self.results.recv_timeout(if must_wait { PATIENCE } else { Duration::ZERO }) {
-                Ok(result) => result?,
-                Err(RecvTimeoutError::Timeout) if !must_wait => break,
-                Err(_) => return Err(io::Error::other("its folder does not respond")),
+    pub fn when_possible(path: PathBuf, limit: u64, create: Create) -> Self {
+        let ((batches, inbox), (outbox, results)) = (mpsc::channel::<Batch>(), mpsc::channel());
+        let gauges = Arc::new(Gauges { limit: limit.into(), ..Gauges::default() });
+        let mut file = GrowingFile { create, writer: None, gauges: gauges.clone() };
+        std::thread::spawn(move || {
+            for Batch { mut events, attempts } in inbox {
+                let mut result = file.write(&mut events);
+                for _ in 1..attempts {
+                    if result.is_err() {
+                        std::thread::sleep(Duration::from_secs(1));
+                        result = file.write(&mut events);
+                    }
+                }
+                let _ = outbox.send((result, events));
             }
-            self.waiting -= 1;
+        });
+        let (backlog, busy_since, is_failing, failure) = Default::default();
+        Self { path, gauges, batches, results, backlog, busy_since, is_failing, failure }
+    }
+
+    pub fn push(&mut self, event: Event) {
+        self.backlog.push(event);
+        if self.backlog.len().is_multiple_of(LARGEST_BACKLOG / 16) {
+            self.pass_on(self.backlog.len() >= LARGEST_BACKLOG);
         }
-        Ok(())
+        if self.backlog.len() > LARGEST_BACKLOG {
+            self.drop_middle();
+        }
+    }
+
+    /// With `wait`, all is in the file on return unless it fails. Gives each failure once.
+    pub fn flush(&mut self, wait: bool) -> Option<io::Error> {
+        self.pass_on(wait);
+        if wait {
+            self.take_result(true);
+        }
+        self.failure.take()
+    }
+
+    /// Gives the backlog to the thread, if that is free.
+    fn pass_on(&mut self, wait: bool) {
+        self.take_result(wait);
+        if self.busy_since.is_none() {
+            let events = std::mem::take(&mut self.backlog);
+            let _ = self.batches.send(Batch { events, attempts: 1 });
+            self.busy_since = Some(Instant::now());
+        }
+    }
+
+    fn take_result(&mut self, wait: bool) {
+        let Some(since) = self.busy_since else { return };
+        let time_left = FOLDER_WAIT.saturating_sub(since.elapsed());
+        let error = match self.results.recv_timeout(if wait { time_left } else { Duration::ZERO }) {
+            Ok((result, unwritten)) => {
+                self.busy_since = None;
+                self.backlog.splice(..0, unwritten);
+                result.err()
+            }
+            Err(_) if since.elapsed() < FOLDER_WAIT => return,
+            Err(_) => Some(io::Error::other("its folder does not respond")),
+        };
+        let was_failing = std::mem::replace(&mut self.is_failing, error.is_some());
+        self.failure = self.failure.take().or(error.filter(|_| !was_failing));
+    }
+
+    /// The start-up and the latest events stay.
+    fn drop_middle(&mut self) {
+        let middle = LARGEST_BACKLOG / 2..self.backlog.len() - LARGEST_BACKLOG / 4;
+        let (mut count, t) = (0, self.backlog[middle.end].t);
+        for event in &self.backlog[middle.clone()] {
+            count += if let Body::Lost { count, .. } = event.body { count } else { 1 };
+        }
+        self.gauges.dropped.fetch_add(middle.len() as u64, Relaxed);
+        let lost = Event { t, body: Body::Lost { stage: LossStage::Unwritten, count } };
+        self.backlog.splice(middle, [lost]);
+    }
+}
+
+impl Drop for WriterThread {
+    /// The thread goes on trying, for as long as the process lives.
+    fn drop(&mut self) {
+        let events = std::mem::take(&mut self.backlog);
+        if !events.is_empty() {
+            let _ = self.batches.send(Batch { events, attempts: LAST_ATTEMPTS });
+        }
+    }
+}
+
+struct GrowingFile {
+    create: Create,
+    writer: Option<Writer>,
+    gauges: Arc<Gauges>,
+}
+
+impl GrowingFile {
+    /// Takes out of `events` those that it has written.
+    fn write(&mut self, events: &mut Vec<Event>) -> io::Result<()> {
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            none => none.insert((self.create)()?),
+        };
+        writer.set_limit(self.gauges.limit.load(Relaxed));
+        let (mut rest, dropped_before) = (&events[..], writer.dropped());
+        let result = writer.write(&mut rest);
+        events.drain(..events.len() - rest.len());
+        self.gauges.size.store(writer.size(), Relaxed);
+        self.gauges.dropped.fetch_add(writer.dropped().saturating_sub(dropped_before), Relaxed);
+        result
     }
 }
 
@@ -66,7 +189,7 @@ pub fn in_folder<T: Send + 'static>(
 ) -> Result<T> {
     let (own, (deliver, result)) = (dir.to_owned(), mpsc::channel());
     std::thread::spawn(move || drop(deliver.send(work(own))));
-    let result = result.recv_timeout(PATIENCE).ok();
+    let result = result.recv_timeout(FOLDER_WAIT).ok();
     result.with_context(|| {
         format!("{} does not respond. Name a local folder with --dir", dir.display())
     })?

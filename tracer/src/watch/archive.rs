@@ -1,4 +1,4 @@
-//! The folder of captures: `DIR/users/UID/LABEL/`, each user's closed to the others, within a size.
+//! The folder of captures: `DIR/users/UID/LABEL/`, each user's closed to the others.
 //!
 //! No user can write in it, so nothing here meets a path that somebody else has laid. `users` is
 //! the working folder, since the account may be unable to pass through those above it.
@@ -8,27 +8,32 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{fchdir, geteuid};
 use rustix::fs::{XattrFlags, setxattr};
 
+use super::SPARE_UID;
+use super::retention::Retention;
 use crate::session::account::Account;
 use crate::session::journal::{DEFAULT_MAX_BYTES, Journal};
+use crate::session::writer::{Gauges, WriterThread};
 use crate::terminal;
-use ranksnoop_capture::Header;
+use ranksnoop_capture::{Header, Readers, Writer};
 
 const SMALLEST_LIMIT: u64 = 32 << 10;
 
 pub struct Archive {
     path: PathBuf,
     keep: u64,
-    /// The captures that are being written, with the size that each may reach.
-    open: HashMap<PathBuf, u64>,
-    /// What the others take.
-    closed_bytes: u64,
+    /// The captures that are being written, each with its user.
+    open: HashMap<PathBuf, (u32, Arc<Gauges>)>,
+    retention: Retention,
+    /// The events that closed captures have left out.
+    dropped: u64,
 }
 
 impl Archive {
@@ -39,84 +44,89 @@ impl Archive {
         make_and_enter(&path, account).with_context(|| {
             format!("cannot write captures to {}. Name another folder with --dir", dir.display())
         })?;
+        let folder = fs::metadata(".")?;
         account.iter().try_for_each(|account| account.assume())?;
-        let (folder, uid) = (fs::metadata(".")?, geteuid());
-        ensure!(
-            folder.uid() == uid.as_raw() && folder.mode() & 0o022 == 0,
-            "{0} must belong to user {uid}, and be writable by no other. Name another folder with \
-             --dir, or run `chown -R {uid} {0}; chmod go-w {0}`",
-            path.display()
-        );
-        let mut archive = Self { path, keep, open: HashMap::new(), closed_bytes: 0 };
-        archive.delete_down_to(keep);
-        Ok(archive)
+        let (uid, shown) = (geteuid(), path.display());
+        if folder.uid() == SPARE_UID.as_raw() && uid != SPARE_UID {
+            bail!(
+                "{shown} was made by a watch that had no account of its own. Name another folder \
+                 with --dir, or run `sudo chown -R {uid} {}`",
+                shlex::try_quote(&path.to_string_lossy())?
+            );
+        }
+        if folder.uid() != uid.as_raw() || folder.mode() & 0o022 != 0 {
+            bail!(
+                "{shown} exists, and is not a folder that user {uid} alone can write to. Name \
+                 another folder with --dir, such as {}",
+                dir.join("ranksnoop").display()
+            );
+        }
+        let retention = Retention::start(keep);
+        Ok(Self { path, keep, open: HashMap::new(), retention, dropped: 0 })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn begin(&mut self, uid: u32, label: &str, host: &str, header: Header) -> Result<Journal> {
+    /// The file is made on the writer's thread, as soon as the folder allows.
+    pub fn begin(&mut self, uid: u32, label: &str, host: &str, header: Header) -> Journal {
         let own = PathBuf::from(uid.to_string());
-        DirBuilder::new().recursive(true).mode(0o700).create(&own)?;
-        if let Err(error) = let_read(&own, uid) {
-            terminal::warn(&format!(
-                "user {uid} cannot read {}: {error}. Name a folder on a file system with ACLs",
-                self.path.join(&own).display()
-            ));
-        }
-        let folder = own.join(label);
-        fs::create_dir_all(&folder)?;
-        // An open capture cannot be deleted, so each gets a part of what the others have left.
-        let unclaimed = (self.keep / 4 * 3).saturating_sub(self.open.values().sum());
-        let limit = (unclaimed / 6).clamp(SMALLEST_LIMIT, DEFAULT_MAX_BYTES);
-        let journal = Journal::start(&folder, host.into(), header, limit)?;
-        self.open.insert(journal.path.clone(), limit);
-        Ok(journal)
-    }
-
-    pub fn finish(&mut self, capture: &Path) {
-        self.open.remove(capture);
-        self.closed_bytes += footprint(capture);
-        self.trim();
-    }
-
-    /// It begins early, because open captures grow in between.
-    pub fn trim(&mut self) {
-        if self.closed_bytes + self.open_bytes() > self.keep / 16 * 15 {
-            self.delete_down_to(self.keep / 8 * 7);
-        }
-    }
-
-    fn open_bytes(&self) -> u64 {
-        self.open.keys().map(|capture| footprint(capture)).sum()
-    }
-
-    fn delete_down_to(&mut self, size: u64) {
-        let room = size.saturating_sub(self.open_bytes());
-        let is_closed_capture = |file: &PathBuf| {
-            let name = file.file_name().unwrap_or_default().to_string_lossy();
-            // The second is a working copy, left by a crash unless its folder is in use.
-            name.ends_with(".jsonl.zst") && !self.open.contains_key(file)
-                || name.starts_with("._")
-                    && self.open.keys().all(|open| open.parent() != file.parent())
-        };
-        let users =
-            children(Path::new("")).filter(|user| user.to_string_lossy().parse::<u32>().is_ok());
-        let files = users.flat_map(|user| children(&user)).flat_map(|job| children(&job));
-        let mut closed: Vec<_> = files
-            .filter(is_closed_capture)
-            .map(|file| (modified(&file), footprint(&file), file))
-            .collect();
-        closed.sort();
-        self.closed_bytes = closed.iter().map(|(_, bytes, _)| bytes).sum();
-        for (_, bytes, file) in closed {
-            if self.closed_bytes > room && fs::remove_file(&file).is_ok() {
-                self.closed_bytes -= bytes;
-                // These fail while the folder holds anything.
-                file.ancestors().skip(1).for_each(|folder| drop(fs::remove_dir(folder)));
+        let (folder, shown) = (own.join(label), self.path.join(&own));
+        let file = folder.join(Writer::file_name(host, &header));
+        let (limit, host, first_line) = (self.allowance(uid), host.to_owned(), header.clone());
+        let create = move || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&own)?;
+            match let_read(&own, uid) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => terminal::warn(&format!(
+                    "user {uid} cannot read {}: {error}. Name a folder on a file system with ACLs",
+                    shown.display()
+                )),
+                granted => granted?,
             }
+            fs::create_dir_all(&folder)?;
+            Writer::create(&folder, &host, &first_line, limit, Readers::ByFolder)
+        };
+        let writer = WriterThread::when_possible(self.path.join(&file), limit, Box::new(create));
+        self.open.insert(file, (uid, writer.gauges.clone()));
+        Journal::new(writer, header)
+    }
+
+    pub fn finish(&mut self, journal: &Journal) {
+        let is_it =
+            |_: &PathBuf, (_, gauges): &mut (_, _)| Arc::ptr_eq(gauges, &journal.writer.gauges);
+        for (file, (_, gauges)) in self.open.extract_if(is_it) {
+            self.dropped += gauges.dropped.load(Relaxed);
+            self.retention.note_closed(file, gauges.size.load(Relaxed));
         }
+    }
+
+    /// Shares out the room anew, since open captures grow.
+    pub fn tick(&self) {
+        let mut allowances = HashMap::new();
+        for (uid, gauges) in self.open.values() {
+            let allowance = *allowances.entry(uid).or_insert_with(|| self.allowance(*uid));
+            gauges.limit.store(allowance, Relaxed);
+        }
+        self.retention.note_open(self.open.values().map(|(_, gauges)| gauges.size.load(Relaxed)));
+    }
+
+    /// The events that have been left out of captures for want of room.
+    pub fn dropped(&self) -> u64 {
+        let of_open = self.open.values().map(|(_, gauges)| gauges.dropped.load(Relaxed));
+        self.dropped + of_open.sum::<u64>()
+    }
+
+    /// The size limit of a user's open captures, which cannot be deleted to make room.
+    ///
+    /// A capture can still double once its limit is fixed, so each claims twice its size. The
+    /// user's own claim twice that again, so that one user never takes more than half of the room.
+    fn allowance(&self, uid: u32) -> u64 {
+        let claim = |(owner, gauges): &(u32, Arc<Gauges>)| {
+            gauges.size.load(Relaxed) * if *owner == uid { 4 } else { 2 }
+        };
+        let unclaimed = (self.keep / 4 * 3).saturating_sub(self.open.values().map(claim).sum());
+        (unclaimed / 6).clamp(SMALLEST_LIMIT, DEFAULT_MAX_BYTES)
     }
 }
 
@@ -159,19 +169,4 @@ fn let_read(folder: &Path, uid: u32) -> io::Result<()> {
         );
     }
     Ok(setxattr(folder, "system.posix_acl_access", &acl, XattrFlags::empty())?)
-}
-
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let (entries, folder) = (fs::read_dir(Path::new(".").join(folder)), folder.to_owned());
-    entries.into_iter().flatten().flatten().map(move |entry| folder.join(entry.file_name()))
-}
-
-fn modified(file: &Path) -> Option<SystemTime> {
-    file.metadata().and_then(|file| file.modified()).ok()
-}
-
-/// Its blocks, and two more for the folders that it may have to itself.
-fn footprint(file: &Path) -> u64 {
-    const BLOCK: u64 = 4096;
-    file.metadata().map_or(0, |file| file.len().next_multiple_of(BLOCK) + 2 * BLOCK)
 }

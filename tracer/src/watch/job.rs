@@ -1,13 +1,13 @@
 //! One job's capture, and what is said about it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::archive::Archive;
 use super::metrics::Metrics;
 use crate::session::journal::Journal;
 use crate::terminal;
-use ranksnoop_capture::{Body, Depth, Digest, Event, Header, ProcessId};
+use ranksnoop_capture::{Body, Depth, Digest, Event, Header, HostTime, ProcessId};
 use ranksnoop_diagnosis::model::Model;
 use ranksnoop_diagnosis::report::{Report, text};
 use ranksnoop_diagnosis::rules::{self, Code, Finding};
@@ -15,18 +15,21 @@ use ranksnoop_recorder::{now, server};
 
 /// A job that only trains is still looked at, for notes on its speed and for a stall that has ended.
 const BETWEEN_DIAGNOSES: Duration = Duration::from_secs(30);
+/// A younger process with a rank's variables may be a probe, or about to become another user's.
+const SETTLING: Duration = Duration::from_millis(500);
 
 struct Held {
     header: Header,
     events: Digest,
-    ranks: HashSet<ProcessId>,
+    /// Each with its start.
+    ranks: HashMap<ProcessId, HostTime>,
 }
 
 enum Recording {
     /// Most programs that load PyTorch never meet another, and get no file.
     Held(Box<Held>),
     Open(Box<Journal>),
-    Failed,
+    Ended,
 }
 
 pub struct Job {
@@ -47,7 +50,7 @@ impl Job {
             uid,
             label,
             recording: Recording::Held(
-                Held { header, events: Digest::default(), ranks: HashSet::new() }.into(),
+                Held { header, events: Digest::default(), ranks: HashMap::new() }.into(),
             ),
             announced: HashSet::new(),
             diagnosed: Instant::now(),
@@ -67,25 +70,14 @@ impl Job {
                 if !held.add(event) {
                     return;
                 }
-                self.recording =
-                    match archive.begin(self.uid, &self.label, host, held.header.clone()) {
-                        Ok(mut journal) => {
-                            held.events.events().cloned().for_each(|one| journal.record(one));
-                            let file = archive.path().join(&journal.path);
-                            self.say(&format!(
-                                "found a job of user {}: {}",
-                                self.uid,
-                                file.display()
-                            ));
-                            Recording::Open(journal.into())
-                        }
-                        Err(error) => {
-                            terminal::warn(&format!("{} is not recorded: {error:#}", self.label));
-                            Recording::Failed
-                        }
-                    }
+                let mut journal = archive.begin(self.uid, &self.label, host, held.header.clone());
+                held.events.events().cloned().for_each(|one| journal.record(one));
+                journal.flush(false);
+                let file = journal.path().display();
+                self.say(&format!("found a job of user {}: {file}", self.uid));
+                self.recording = Recording::Open(journal.into());
             }
-            Recording::Failed => {}
+            Recording::Ended => {}
         }
     }
 
@@ -97,7 +89,8 @@ impl Job {
             || self.diagnosed.elapsed() >= BETWEEN_DIAGNOSES;
         if is_due && journal.is_up_to_date() {
             let model = Model::of([&journal.capture()]);
-            (self.findings, self.diagnosed) = (rules::diagnose(&model), Instant::now());
+            self.findings = of_training(&model, rules::diagnose(&model));
+            self.diagnosed = Instant::now();
             self.stalled_ranks = stalled_ranks(&model, &self.findings);
             self.announce(model.hosts.len() > 1, metrics);
         }
@@ -112,27 +105,30 @@ impl Job {
         }
     }
 
-    fn end(&mut self) -> Option<Journal> {
-        let Recording::Open(mut journal) =
-            std::mem::replace(&mut self.recording, Recording::Failed)
+    fn end(&mut self, archive: &mut Archive) -> Option<Journal> {
+        let Recording::Open(mut journal) = std::mem::replace(&mut self.recording, Recording::Ended)
         else {
             return None;
         };
         journal.record(Event { t: now(), body: Body::End });
         journal.flush(true).iter().for_each(|warning| terminal::to_stderr(warning));
+        archive.finish(&journal);
         Some(*journal)
     }
 
     /// Only the recording ends, which shows nothing new about the job.
-    pub fn leave(mut self) {
-        self.end();
+    pub fn leave(mut self, archive: &mut Archive) {
+        self.end(archive);
     }
 
     pub fn conclude(mut self, archive: &mut Archive, metrics: &mut Metrics) {
-        let Some(journal) = self.end() else { return };
-        archive.finish(&journal.path);
-        let report = Report::of(&[journal.into_capture()]);
-        self.findings = report.findings;
+        let Some(journal) = self.end(archive) else { return };
+        let model = Model::of([&journal.into_capture()]);
+        if !model.job_refs().any(|job| model.is_distributed(job)) {
+            return self.say("ended; it showed no sign of distributed training");
+        }
+        let report = Report::from_model(&model);
+        self.findings = of_training(&model, report.findings);
         self.announce(report.hosts.len() > 1, metrics);
         let summary = terminal::inert(&report.summary);
         self.say(&format!("ended; {}: {summary}", report.verdict.name()));
@@ -152,16 +148,30 @@ impl Held {
             Body::Process(facts) => {
                 let is_rank = facts.launcher_rank().is_some() || facts.launcher().is_some();
                 self.ranks.remove(&facts.process);
-                self.ranks.extend((is_rank && facts.launch.is_some()).then_some(facts.process));
+                if is_rank && facts.launch.is_some() {
+                    self.ranks.insert(facts.process, facts.started);
+                }
                 false
             }
-            // Not at once, since it may be about to become another user's.
-            Body::Tick => !self.ranks.is_empty(),
+            // A pod's probe has its rank's variables too.
+            Body::Exit { process, status } if status.succeeded() => {
+                self.ranks.remove(process);
+                false
+            }
+            Body::Tick => self.ranks.values().any(|started| *started + SETTLING <= event.t),
             body => matches!(body, Body::Socket { .. } | Body::Lookup(_) | Body::Communicator(_)),
         };
         self.events.add(event);
         is_worth_it
     }
+}
+
+/// A server that has only loaded PyTorch must raise no alert about training.
+fn of_training(model: &Model, mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.retain(|finding| {
+        model.job_refs().any(|job| model[job].name == finding.job && model.is_distributed(job))
+    });
+    findings
 }
 
 /// The living ranks of the jobs in which some rank waits for another now.

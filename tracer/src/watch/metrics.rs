@@ -40,7 +40,8 @@ impl Metrics {
         self.counted_until = is_hooked.then_some(event.t.max(since));
     }
 
-    pub fn text<'a>(&self, jobs: impl Iterator<Item = &'a Job>) -> String {
+    /// `dropped` events were recorded, and left out of a capture for want of room.
+    pub fn text<'a>(&self, jobs: impl Iterator<Item = &'a Job>, dropped: u64) -> String {
         let jobs: Vec<_> = jobs.filter(|job| job.is_recorded()).collect();
         let kind =
             |code, severity: Severity| format!("code=\"{code}\",severity=\"{}\"", severity.name());
@@ -68,7 +69,11 @@ impl Metrics {
                 [("", stalled)],
             ),
             family("jobs", "Jobs that are being recorded.", [("", jobs.len())]),
-            family("lost_events_total", "Events that the recorder lost.", [("", self.lost_events)]),
+            family(
+                "lost_events_total",
+                "Events that are missing from captures.",
+                [("", self.lost_events + dropped)],
+            ),
             family(
                 "syscalls_hooked_seconds_total",
                 "Time with a hook on system calls.",

@@ -7,6 +7,7 @@ mod job;
 mod metrics;
 mod node;
 pub mod publisher;
+mod retention;
 mod share;
 
 use std::os::linux::net::SocketAddrExt;

@@ -1,6 +1,6 @@
 //! The jobs on this node, as the recorder tells of them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::archive::Archive;
@@ -8,7 +8,7 @@ use super::job::Job;
 use super::metrics::Metrics;
 use super::publisher::Publisher;
 use super::share::Share;
-use ranksnoop_capture::{Body, Event, Netns};
+use ranksnoop_capture::{Body, Event};
 use ranksnoop_recorder::protocol::{JobId, JobNews, Reply};
 use ranksnoop_recorder::{now, release_free_memory};
 
@@ -18,8 +18,6 @@ pub struct Node {
     jobs: BTreeMap<JobId, (Share, Job)>,
     /// What a job that starts now would know of the others. It may find its port taken by one.
     background: Share,
-    /// The latest facts about each namespace.
-    hosts: HashMap<Netns, Event>,
     metrics: Metrics,
     metrics_file: Option<Publisher>,
     /// A job has ended since the last tick.
@@ -28,9 +26,9 @@ pub struct Node {
 
 impl Node {
     pub fn new(name: String, archive: Archive, metrics_file: Option<Publisher>) -> Self {
-        let (jobs, background, hosts, has_freed) = Default::default();
+        let (jobs, background, has_freed) = Default::default();
         let metrics = Metrics::new(now());
-        Self { name, archive, jobs, background, hosts, metrics, metrics_file, has_freed }
+        Self { name, archive, jobs, background, metrics, metrics_file, has_freed }
     }
 
     pub fn take(&mut self, reply: Reply) {
@@ -40,9 +38,13 @@ impl Node {
                 let new = || (self.background.clone(), Job::new(uid, label));
                 self.jobs.entry(job).or_insert_with(new).0.add_launch(launch);
             }
+            Reply::Job(JobNews::Own(job, event)) => {
+                if let Some((_, job)) = self.jobs.get_mut(&job) {
+                    job.record(event, &self.name, &mut self.archive);
+                }
+            }
             Reply::Job(JobNews::Over(job)) => self.close(job),
             Reply::Job(JobNews::Unwatched(netns)) => {
-                self.hosts.remove(&netns);
                 let shares = self.jobs.values_mut().map(|(share, _)| share);
                 shares.chain([&mut self.background]).for_each(|share| share.forget(netns));
             }
@@ -54,20 +56,18 @@ impl Node {
         self.metrics.note(&event);
         let mut own = Vec::new();
         for (share, job) in self.jobs.values_mut() {
-            share.admit(&event, &self.hosts, &mut own);
+            share.admit(&event, &mut own);
             own.drain(..).for_each(|event| job.record(event, &self.name, &mut self.archive));
         }
-        self.background.admit(&event, &self.hosts, &mut own);
-        match &event.body {
-            Body::Host(facts) => drop(self.hosts.insert(facts.netns, Event::clone(&event))),
-            Body::Tick => self.tick(),
-            _ => {}
+        self.background.admit(&event, &mut own);
+        if event.body == Body::Tick {
+            self.tick();
         }
     }
 
     fn tick(&mut self) {
         self.jobs.values_mut().for_each(|(_, job)| job.tick(&mut self.metrics));
-        self.archive.trim();
+        self.archive.tick();
         if std::mem::take(&mut self.has_freed) {
             release_free_memory();
         }
@@ -76,7 +76,8 @@ impl Node {
 
     fn publish(&mut self) {
         if let Some(file) = &mut self.metrics_file {
-            file.publish(&self.metrics.text(self.jobs.values().map(|(_, job)| job)));
+            let jobs = self.jobs.values().map(|(_, job)| job);
+            file.publish(&self.metrics.text(jobs, self.archive.dropped()));
         }
     }
 
@@ -89,7 +90,9 @@ impl Node {
 
     /// The jobs go on, and the next `watch` takes them up.
     pub fn end_recordings(&mut self) {
-        std::mem::take(&mut self.jobs).into_values().for_each(|(_, job)| job.leave());
+        std::mem::take(&mut self.jobs)
+            .into_values()
+            .for_each(|(_, job)| job.leave(&mut self.archive));
         self.publish();
     }
 }

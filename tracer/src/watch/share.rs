@@ -3,7 +3,7 @@
 //! Its user reads the capture, so every other job is an outsider in it. Of those it holds only the
 //! sockets that touch this job, and never their settings, messages, look-ups, calls or stacks.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use ranksnoop_capture::{
@@ -28,22 +28,16 @@ impl Share {
         self.scope.namespaces.remove(&netns);
     }
 
-    /// `hosts` are the latest facts about each namespace before this event.
-    pub fn admit(
-        &mut self,
-        event: &Rc<Event>,
-        hosts: &HashMap<Netns, Event>,
-        out: &mut Vec<Event>,
-    ) {
+    pub fn admit(&mut self, event: &Rc<Event>, out: &mut Vec<Event>) {
         match &event.body {
             Body::Launch { launch, netns, .. } if self.launches.contains(launch) => {
-                self.enter(*netns, hosts, out);
+                self.scope.namespaces.insert(*netns);
                 out.push(Event::clone(event));
             }
             Body::Process(facts)
                 if facts.launch.is_some_and(|one| self.launches.contains(&one)) =>
             {
-                self.enter(facts.netns, hosts, out);
+                self.scope.namespaces.insert(facts.netns);
                 self.scope.admit(event.clone(), out);
                 self.scope.release_process(facts.process, out);
             }
@@ -57,12 +51,6 @@ impl Share {
             }
             body if self.takes(body) => self.scope.admit(event.clone(), out),
             _ => {}
-        }
-    }
-
-    fn enter(&mut self, netns: Netns, hosts: &HashMap<Netns, Event>, out: &mut Vec<Event>) {
-        if self.scope.namespaces.insert(netns) {
-            out.extend(hosts.get(&netns).cloned());
         }
     }
 
@@ -86,10 +74,9 @@ impl Share {
             Body::Ledger(ledger) => self.communicators.contains(&ledger.communicator),
             Body::Marks { communicator, .. } => self.communicators.contains(communicator),
             Body::Closed { communicator, .. } => self.communicators.remove(communicator),
-            Body::Host(facts) => self.scope.namespaces.contains(&facts.netns),
-            Body::PortUse { netns, .. } | Body::Rdma { netns, .. } => {
-                self.scope.namespaces.contains(netns)
-            }
+            Body::PortUse { netns, .. } => self.scope.namespaces.contains(netns),
+            // The recorder tells each job of these by itself.
+            Body::Host(_) | Body::Rdma { .. } => false,
             Body::Launch { launch, .. }
             | Body::Timeout { launch }
             | Body::Stop { launch, .. }

@@ -151,7 +151,7 @@ structs! {
     Bytes { written, acked, arrived, read }
     Manner { mapped, main_thread }
     RootShare { index, count }
-    Retired { sockets, until }
+    Retired { sockets, until, groups_until }
     Movement { bytes, span_ms, idle_ms, pause_ms, over }
     Stall { lasted_ms, silent_ms, retransmissions, segment_size, passed_size }
 }
@@ -327,12 +327,24 @@ fn kind_of_setting(name: &str) -> Kind {
 }
 
 fn settings(settings: &mut BTreeMap<String, String>, visitor: Visitor) {
-    settings.iter_mut().for_each(|(name, value)| value.visit(kind_of_setting(name), visitor));
+    settings.iter_mut().for_each(|(name, value)| setting(name, value, visitor));
+}
+
+/// A value is one word. What follows it, such as a comment in nccl.conf, may say anything. That
+/// something follows is kept, since the library takes it for part of the value.
+fn setting(name: &str, value: &mut String, visitor: Visitor) {
+    let start = value.len() - value.trim_start().len();
+    let ends_word = |c: char| c.is_whitespace() || "#;".contains(c);
+    let end = value[start..].find(ends_word).map_or(value.len(), |length| start + length);
+    let rest = value.split_off(end);
+    value.visit(kind_of_setting(name), visitor);
+    let remark = rest.trim_matches(ends_word);
+    value.push_str(&if remark.is_empty() { rest } else { rest.replacen(remark, "...", 1) });
 }
 
 fn file_settings(settings: &mut BTreeMap<String, FileSetting>, visitor: Visitor) {
     for (name, FileSetting { value, file }) in settings {
-        value.visit(kind_of_setting(name), visitor);
+        setting(name, value, visitor);
         file.visit(Kind::File, visitor);
     }
 }

@@ -18,7 +18,7 @@ use self::fields::{Field, Fields, Kind};
 use self::job_names::JobNames;
 use self::names::Names;
 use self::pieces::Piece;
-use crate::{Body, Capture, Writer};
+use crate::{Body, Capture, Readers, Writer};
 
 pub fn redact(captures: &mut Vec<Capture>) {
     let mut survey = Survey::default();
@@ -118,12 +118,13 @@ pub fn save(captures: &[Capture], dir: &Path) -> std::io::Result<()> {
             Body::Host(facts) => Some(facts.name.as_str()),
             _ => None,
         });
-        let mut writer = Writer::create(dir, host.unwrap_or("host"), &capture.header, u64::MAX)?;
-        match capture.events.split_last() {
+        let host = host.unwrap_or("host");
+        let mut writer = Writer::create(dir, host, &capture.header, u64::MAX, Readers::ByFolder)?;
+        writer.write(&mut match capture.events.split_last() {
             // The damaged lines are gone, and the copy must not pass for whole.
-            Some((last, rest)) if capture.cut_off && last.body == Body::End => writer.write(rest),
-            _ => writer.write(&capture.events),
-        }
+            Some((last, rest)) if capture.cut_off && last.body == Body::End => rest,
+            _ => &capture.events,
+        })
     })
 }
 

@@ -99,3 +99,25 @@ proptest::proptest! {
         proptest::prop_assert!(!host.contains("secret"));
     }
 }
+
+#[test]
+fn what_follows_a_settings_value_is_hidden() {
+    for (before, after) in [
+        ("eth0 # ask ada about moonshot", "eth0 # ..."),
+        ("eth0#moonshot\r", "eth0#...\r"),
+        (" eth0 ; moonshot rack", " eth0 ; ..."),
+        ("# moonshot", "# ..."),
+        ("^docker0,lo \r", "^docker0,lo \r"),
+    ] {
+        for name in ["NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_DISABLE"] {
+            let mut facts: crate::ProcessFacts = serde_json::from_value(serde_json::json!({
+                "process": 1, "pid": 2, "parent_pid": 1, "uid": 0, "name": "python", "started": 0, "netns": 1,
+                "environment": {name: before}, "nccl_conf": {name: {"value": before, "file": "/etc/nccl.conf"}},
+            }))
+            .unwrap();
+            let mut aliases = Survey::default().aliases();
+            facts.visit(&mut |field| aliases.replace(field));
+            assert_eq!([facts.variable(name).unwrap(), &facts.nccl_conf[name].value], [after; 2]);
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! PyTorch's TCPStore, and PaddlePaddle's: what a client waits for, and whether the store's host waits for clients.
 
 use std::collections::BTreeSet;
+use std::net::Ipv6Addr;
 
 use ranksnoop_capture::{Direction, Errno, Message, Rank, StoreOp};
 
@@ -146,4 +147,11 @@ pub fn recognise_dials(model: &mut Model) {
             model[key].store_port = model[dial].target().map(|target| target.port());
         }
     }
+}
+
+/// Whether a bind failed that is like a store's. A store binds all of IPv6 and IPv4, where Python's
+/// web servers bind IPv4 unless they are told otherwise.
+pub fn was_refused_its_port(model: &Model, key: ProcessRef) -> bool {
+    let mut refusals = model.sockets_of(key).filter_map(|socket| socket.refusal);
+    model[key].has_torch() && refusals.any(|one| one.address.ip() == Ipv6Addr::UNSPECIFIED)
 }

@@ -1,5 +1,6 @@
 //! How each rank and command ended: by itself, or because it was asked to.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use super::{JobRef, LaunchRef, Model, Moment, ProcessRef};
@@ -148,6 +149,21 @@ impl Model {
         latest()
             .zip(ended)
             .is_some_and(|(latest, ended)| *latest != process && ended <= self[*latest].started)
+    }
+
+    /// How many of its ranks were seen to succeed, and how many it has, where that is known.
+    pub fn ranks_seen_to_succeed(&self, job: JobRef) -> Option<(usize, u32)> {
+        let by_adverts = self[job].uncaptured.iter().filter_map(|one| one.advert.world_size);
+        let ranks = self.final_ranks(job);
+        let of_ranks = ranks.iter().filter_map(|rank| self[*rank].member.as_ref()?.world_size);
+        let size = of_ranks.max().or(by_adverts.max())?;
+        // A rank may succeed without ever using a socket.
+        let silent = self[job].processes.iter().filter(|process| self.ended_well(**process));
+        let silent = silent.filter_map(|process| self[*process].given_rank());
+        let silent = silent.filter(|(_, own)| *own == Some(size)).map(|(rank, _)| rank);
+        let seen: HashSet<_> =
+            ranks.iter().filter_map(|rank| self.rank_of(*rank)).chain(silent).collect();
+        Some((seen.len(), size))
     }
 
     /// A script can end with status 0 although its ranks have failed, or still run.

@@ -44,8 +44,12 @@ enum Identity<'a> {
 
 /// Finds the open groups, and takes back `connected` from the ranks that wait in one.
 pub fn find_open(model: &mut Model) {
-    let groups: Vec<_> =
-        by_identity(model).into_values().filter_map(|one| open(model, one)).collect();
+    // A job that has gone on to make later groups did not hang in one that is partly retired.
+    let is_recent = |advert: &&Advert| Some(advert.at) > model.groups_retired_until;
+    let gone_on: BTreeSet<_> = model.adverts.iter().filter(is_recent).map(|one| one.job).collect();
+    let is_whole = |all: &Vec<&Advert>| is_recent(&all[0]) || !gone_on.contains(&all[0].job);
+    let whole = by_identity(model).into_values().filter(is_whole);
+    let groups: Vec<_> = whole.filter_map(|one| open(model, one)).collect();
     for group in groups.iter().filter(|group| !group.absent.is_empty()) {
         for advert in &group.arrivals {
             let Some(member) = advert.publisher.and_then(|rank| model[rank].member.as_mut()) else {

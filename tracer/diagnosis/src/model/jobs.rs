@@ -8,7 +8,7 @@ use super::{
 };
 use crate::adapters;
 use crate::durations::LONGEST_APART;
-use ranksnoop_capture::{LaunchId, Message, Rank, Signal, Status};
+use ranksnoop_capture::{LaunchId, Message, RANK_LAUNCHERS, Rank, Signal, Status};
 
 /// One command under one wrapper.
 pub struct Launch {
@@ -220,6 +220,23 @@ impl Model {
     /// The port on which it was told to meet, where that is known.
     pub fn meeting_port(&self, job: JobRef) -> Option<u16> {
         self[job].processes.iter().find_map(|process| Some(self[*process].facts.meeting_place()?.1))
+    }
+
+    /// Whether anything shows that it has ranks, as opposed to having only loaded a library.
+    pub fn is_distributed(&self, job: JobRef) -> bool {
+        let is_told_to_meet = |key: &ProcessRef| {
+            let process = &self[*key];
+            RANK_LAUNCHERS.iter().any(|[rank, ..]| process.facts.variable(rank).is_some())
+                || process.given_rank().is_some_and(|(_, size)| size > Some(1))
+                || process.facts.meeting_place().is_some()
+                || process.facts.launcher().is_some()
+                || process.store_port.is_some()
+                || process.nccl().is_some() && !process.has_torch()
+                || adapters::store::was_refused_its_port(self, *key)
+        };
+        !self[job].ranks.is_empty()
+            || self.sockets_of_job(job).any(|socket| socket.protocol.is_training())
+            || self[job].processes.iter().any(is_told_to_meet)
     }
 
     pub fn started_up(&self, job: JobRef) -> bool {

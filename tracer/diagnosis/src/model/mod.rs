@@ -6,6 +6,7 @@ mod adverts;
 mod build;
 mod clock;
 mod communicators;
+mod early_failures;
 mod endings;
 mod groups;
 mod host;
@@ -107,10 +108,14 @@ pub struct Model {
     pub flows: Vec<Flow>,
     /// Closed ones that the captures hold, and that were not kept in memory.
     pub retired_sockets: u64,
+    /// A group that began to form before this may lack some of its sockets and messages.
+    groups_retired_until: Option<Moment>,
     pub lost_events: u64,
     pub lost_by_stage: BTreeMap<LossStage, u64>,
     /// Some capture ends before its recorder did.
     pub cut_off: bool,
+    /// No capture shows that, but ranksnoop's own ranks tell each other their results.
+    pub have_uncaptured_ranks_succeeded: bool,
     by_port: HashMap<(HostRef, u16), Vec<SocketRef>>,
     /// A store's port has thousands of sockets, and one listener.
     listeners: HashMap<(HostRef, u16), Vec<SocketRef>>,

@@ -235,8 +235,15 @@ fn joinings(model: &Model, process: ProcessRef, published: &[&Advert]) -> Vec<Jo
     let gloo = model.sockets_of(process).filter(|socket| socket.protocol == Protocol::Gloo);
     let mut pairs: Vec<_> = gloo.filter_map(|socket| socket.established).collect();
     pairs.sort();
+    // It has gone on from the groups whose sockets may have been retired.
+    let is_recent = |advert: &&&Advert| Some(advert.at) > model.groups_retired_until;
+    let first_recent = published.iter().find(is_recent).map(|advert| advert.at);
+    if first_recent > published.first().map(|advert| advert.at) {
+        pairs.retain(|established| Some(*established) >= first_recent);
+    }
     let mut peers = 0;
     let mut connected = |advert: &Advert| match advert.library {
+        _ if Some(advert.at) < first_recent => Some(advert.at),
         // Gloo connects every pair, and does not finish one group before it has them all.
         Library::Gloo => {
             peers += advert.world_size.map_or(0, |size| size.saturating_sub(1)) as usize;

@@ -70,8 +70,9 @@ pub fn split(captures: &[Capture]) -> Vec<Vec<&Capture>> {
     in_order.into_values().collect()
 }
 
-/// The pairs of captures that each show connections to the other's host, at different times and
-/// with no connection in common. Each is of a run whose other capture is missing.
+/// The pairs of captures that were made at different times, have no connection in common, and yet
+/// would be taken for one run. Either each shows connections to the other's host, and is of a run
+/// whose other capture is missing. Or they are of one name, as after a reboot or in a new pod.
 fn strangers(captures: &[&Capture]) -> Vec<[usize; 2]> {
     let mut by_address = HashMap::new();
     let mut peers = vec![HashSet::new(); captures.len()];
@@ -100,6 +101,19 @@ fn strangers(captures: &[&Capture]) -> Vec<[usize; 2]> {
     let mut pairs: Vec<_> = (calls.iter().copied())
         .filter(|[a, b]| spans[*a].1 < spans[*b].0 && calls.contains(&[*b, *a]))
         .collect();
+    let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
+    for (index, capture) in captures.iter().enumerate() {
+        let name = capture.events.iter().find_map(|event| match &event.body {
+            Body::Host(facts) => Some(&facts.name),
+            _ => None,
+        });
+        name.into_iter().for_each(|name| by_name.entry(name).or_default().push(index));
+    }
+    for namesakes in by_name.values_mut() {
+        namesakes.sort_by_key(|index| spans[*index]);
+        let in_turn = namesakes.windows(2).map(|pair| [pair[0], pair[1]]);
+        pairs.extend(in_turn.filter(|[a, b]| spans[*a].1 < spans[*b].0));
+    }
     if !pairs.is_empty() {
         let mut connected = Sets::singletons(captures.len());
         unite_the_connected(captures, &mut connected);

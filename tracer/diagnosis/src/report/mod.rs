@@ -7,6 +7,7 @@ pub mod progress;
 mod remarks;
 mod roll_call;
 mod rows;
+mod runs;
 pub mod section;
 mod setup;
 mod snapshots;
@@ -24,12 +25,13 @@ use serde::Serialize;
 
 pub use self::remarks::hand_off_advice;
 pub use self::rows::*;
+pub use self::runs::{RunRow, Runs};
 use self::section::Section;
 use self::verdict::Fate;
 pub use self::verdict::Verdict;
-use crate::model::{Model, runs};
+use crate::model::Model;
 use crate::rules::{self, Finding, words};
-use ranksnoop_capture::{Capture, Depth, LossStage, Unreached, Unread};
+use ranksnoop_capture::{Depth, LossStage, Unreached, Unread};
 
 pub const SCHEMA: u32 = 1;
 
@@ -76,78 +78,7 @@ pub struct Report {
     idle: bool,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub struct RunRow {
-    /// By the wall clock of its first host.
-    pub started: String,
-    pub verdict: Verdict,
-    pub summary: String,
-}
-
 impl Report {
-    pub fn of(captures: &[Capture]) -> Self {
-        let runs = runs::split(captures);
-        let several = runs.len() > 1;
-        let of_run = |(number, run): (u32, Vec<&Capture>)| {
-            let mut model = Model::of(run.iter().copied());
-            if !several {
-                return Self::from_model(&model);
-            }
-            model.jobs.iter_mut().for_each(|job| job.name += &format!(" (run {number})"));
-            let mut report = Self::from_model(&model);
-            let started = run[0].header.wall_clock.strftime("%F %TZ").to_string();
-            report.runs.push(RunRow {
-                started,
-                verdict: report.verdict,
-                summary: report.summary.clone(),
-            });
-            report
-        };
-        (1..)
-            .zip(runs)
-            .map(of_run)
-            .reduce(Self::followed_by)
-            .unwrap_or_else(|| Self::from_model(&Model::default()))
-    }
-
-    fn followed_by(mut self, later: Self) -> Self {
-        let verdicts = [&self, &later].map(|report| (!report.idle).then_some(report.verdict));
-        let worst = [Verdict::Faults, Verdict::Inconclusive, Verdict::Clean]
-            .into_iter()
-            .find(|verdict| verdicts.contains(&Some(*verdict)));
-        (self.verdict, self.idle) = (worst.unwrap_or(Verdict::Inconclusive), worst.is_none());
-        self.runs.extend(later.runs);
-        self.summary = format!(
-            "{} runs, of which the latest is {}: {}",
-            self.runs.len(),
-            later.verdict.name(),
-            later.summary
-        );
-        self.lost_events =
-            self.lost_events.zip(later.lost_events).map(|(a, b)| a.saturating_add(b));
-        for (stage, count) in later.lost_by_stage {
-            let total = self.lost_by_stage.entry(stage).or_default();
-            *total = total.saturating_add(count);
-        }
-        self.partial |= later.partial;
-        for (own, more) in [(&mut self.remarks, later.remarks), (&mut self.hosts, later.hosts)] {
-            let known: std::collections::HashSet<_> = own.iter().cloned().collect();
-            own.extend(more.into_iter().filter(|text| !known.contains(text)));
-        }
-        self.setup = later.setup;
-        self.findings.extend(later.findings);
-        self.ranks.extend(later.ranks);
-        self.absent_ranks.extend(later.absent_ranks);
-        self.connections.extend(later.connections);
-        self.failed_connections.extend(later.failed_connections);
-        self.startups.extend(later.startups);
-        self.traffic.extend(later.traffic);
-        self.collectives.extend(later.collectives);
-        self.stacks.extend(later.stacks);
-        self.snapshots.extend(later.snapshots);
-        self
-    }
-
     /// What was not read may show a fault, so the rest cannot be called clean.
     pub fn note_unread(&mut self, unread: Vec<Unread>) {
         if unread.is_empty() {
@@ -164,16 +95,11 @@ impl Report {
 
     /// What every report opens with.
     pub fn sections(&self) -> Vec<Section> {
-        let runs = (1..).zip(&self.runs).map(|(number, run)| {
-            format!("run {number}, {}: {}: {}", run.started, run.verdict.name(), run.summary)
-        });
-        let runs = (!self.runs.is_empty())
-            .then(|| Section { before: runs.collect(), ..Section::new("Runs") });
         [
             unreached::section(&self.unreached),
             roll_call::of(self),
             collectives::section(&self.stacks),
-            runs,
+            runs::section(&self.runs),
             snapshots::section(&self.snapshots),
             traffic::section(&self.traffic),
         ]
@@ -244,7 +170,11 @@ impl Report {
             stacks: if verdict == Verdict::Clean { Vec::new() } else { collectives::stacks(model) },
             snapshots: snapshots::of(model),
             runs: Vec::new(),
-            idle: training.is_empty() && faults == 0 && model.lost_events == 0 && !model.cut_off,
+            idle: training.is_empty()
+                && faults == 0
+                && model.early_failures().is_empty()
+                && model.lost_events == 0
+                && !model.cut_off,
         }
     }
 }

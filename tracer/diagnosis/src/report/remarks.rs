@@ -90,8 +90,12 @@ fn gpus_and_fabric(model: &Model) -> impl Iterator<Item = String> {
 
 fn unprobed(model: &Model) -> Option<String> {
     let (library, errno) = model.processes.iter().find_map(|process| process.unprobed.first())?;
+    let reason = match *errno {
+        Errno::BUSY => "while a debugger or valgrind had the process".into(),
+        errno => format!("({errno})"),
+    };
     Some(format!(
-        "{library}'s calls could not be counted ({errno}), so a hang in mid-run is judged by stacks alone, and a mismatch goes unseen"
+        "{library}'s calls could not be counted {reason}, so a hang in mid-run is judged by stacks alone, and a mismatch goes unseen"
     ))
 }
 
@@ -124,7 +128,7 @@ fn loss(stage: LossStage, count: u64) -> String {
         LossStage::UnreadableBuffer => "could not be recorded: a call's bytes could not be read",
         LossStage::SkippedProgram => "could not be recorded: the kernel skipped a hook",
         LossStage::SizeLimit => "between the start-up and the end did not fit the size limit",
-
+        LossStage::Unwritten => "could not be written: the folder was full or did not respond",
         LossStage::Unknown => "could not be recorded",
     };
     format!("{} {fate}", words::count(count, "event"))

@@ -1,6 +1,6 @@
 //! The verdict and its one line. `clean` must be earned: the job succeeded, or was still moving.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -155,8 +155,11 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
         .iter()
         .filter(|wait| wait.lasted(model) >= NOTICEABLE)
         .min_by_key(|wait| wait.since);
+    let early_failure = early_failure(model);
     let doubt = if let Some(wait) = stuck.filter(|_| jobs.is_empty()) {
         format!("{}, and no known fault explains it", wait.describe(model))
+    } else if let Some(failure) = early_failure.clone().filter(|_| jobs.is_empty()) {
+        failure
     } else if jobs.is_empty() {
         "no traffic of NCCL, Gloo, TCPStore, MPI or JAX was seen".into()
     } else if let Some((job, _)) = jobs.iter().find(|(job, _)| !model.started_up(*job)) {
@@ -180,8 +183,19 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
         format!(
             "rank {rank} of {job} on {host} is running, and was not seen trying to reach the others"
         )
+    } else if let Some(failure) = early_failure {
+        failure
     } else if model.cut_off || jobs.iter().any(|(job, _)| start_up_has_gaps(model, *job)) {
         "no fault was seen, but the recording is incomplete".into()
+    } else if let Some((seen, size)) = jobs.iter().find_map(|(job, fate)| {
+        let counts = model.ranks_seen_to_succeed(*job).filter(|_| matches!(fate, Fate::Succeeded));
+        counts
+            .filter(|(seen, size)| *seen < *size as usize && !model.have_uncaptured_ranks_succeeded)
+    }) {
+        let were = if seen == 1 { "was" } else { "were" };
+        format!(
+            "{seen} of {size} ranks {were} seen to succeed; how the rest ended is not in these captures"
+        )
     } else {
         let moving = jobs.iter().find_map(|(_, fate)| match fate {
             Fate::Ran { request, .. } => {
@@ -192,6 +206,20 @@ pub fn without_faults(model: &Model, jobs: &[(JobRef, Fate)], started: &str) -> 
         return (Verdict::Clean, format!("{started}{}", moving.unwrap_or_default()));
     };
     (Verdict::Inconclusive, doubt)
+}
+
+fn early_failure(model: &Model) -> Option<String> {
+    let failures = model.early_failures();
+    let &(first, ending) = failures.first()?;
+    let alike = failures.iter().filter(|(_, other)| other.status == ending.status);
+    let ranks = alike.filter_map(|(process, _)| Some(model[*process].given_rank()?.0));
+    let process = &model[first];
+    Some(format!(
+        "{} of {} {ending} before reaching any other rank, the first on {}; read the job's log",
+        words::ranks(ranks.collect::<BTreeSet<_>>()),
+        process.facts.program(),
+        model[process.host].name,
+    ))
 }
 
 /// One job's health says nothing of another that has yet to open a socket. A pod's other programs

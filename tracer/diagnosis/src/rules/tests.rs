@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::Confidence;
-use crate::report::{Report, Verdict};
+use crate::report::{Report, Runs, Verdict};
 use ranksnoop_capture::{self as capture, Body, Capture, Event, HostTime, LossStage};
 
 fn in_repository(path: &str) -> PathBuf {
@@ -28,7 +28,10 @@ pub fn cases() -> Vec<String> {
 }
 
 fn faults(captures: &[Capture]) -> Vec<(super::Code, Vec<String>)> {
-    let findings = Report::of(captures).findings.into_iter().filter(|finding| finding.is_fault());
+    let findings = Report::of_runs(captures, Runs::All)
+        .findings
+        .into_iter()
+        .filter(|finding| finding.is_fault());
     findings.map(|finding| (finding.code, finding.hosts)).collect()
 }
 

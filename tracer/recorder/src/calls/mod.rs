@@ -8,27 +8,30 @@ mod line;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use ranksnoop_ebpf::{Call, CallRecord, Entered, Spin, SpinKey};
+use anyhow::{Result, bail};
+use ranksnoop_ebpf::{Call, CallRecord, Entered, Happening, Spin, SpinKey};
 
 use self::details::Details;
 use self::library::LibraryCalls;
 pub use self::line::{LibraryCall, Line, Outcome, Paths};
 use super::client::Client;
-use super::invocation::Invocation;
+use super::invocation::Copies;
 use super::kernel::Kernel;
 use super::ledger::{Ledgers, Moment};
 use super::parse::{self, Record};
-use super::proc::Handle;
 use super::processes::Processes;
 use super::protocol::{Reply, Request, Selection};
+use super::search::{Newcomer, Search};
 use super::selection::Selector;
-use super::{now, syscalls, threads};
-use ranksnoop_capture::{Body, Event, HostTime, LaunchId, Pid};
+use super::task::Task;
+use super::{now, syscalls};
+use ranksnoop_capture::{Body, Event, HostTime, LaunchId};
 
 const LAUNCH: LaunchId = LaunchId(1);
 /// How often spins are counted, and how long a call may take before it is shown as unfinished.
 const PERIOD: Duration = Duration::from_secs(1);
+/// For the look at a process whose memory is locked.
+const LOOK_WAIT: Duration = Duration::from_secs(3);
 const MOST_RECORDS_AT_ONCE: usize = 4096;
 
 pub struct CallTracer {
@@ -37,6 +40,7 @@ pub struct CallTracer {
     follow_forks: bool,
     details: Details,
     processes: Processes,
+    invocations: Copies,
     ledgers: Option<Ledgers>,
     library_calls: LibraryCalls,
     /// The first `EAGAIN` of each run that is going on, and the totals that have been shown.
@@ -49,20 +53,30 @@ pub struct CallTracer {
 
 impl CallTracer {
     /// `bytes` is how much of each call's payload the user asked for.
-    pub fn new(mut kernel: Kernel, client: Client, follow_forks: bool, bytes: usize) -> Self {
-        Self {
-            ledgers: kernel.ledger.take().map(|loaded| Ledgers::start(loaded, client)),
+    pub fn new(
+        mut kernel: Kernel,
+        client: Client,
+        follow_forks: bool,
+        bytes: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            ledgers: kernel
+                .ledger
+                .take()
+                .map(|loaded| Ledgers::start(loaded, client))
+                .transpose()?,
             library_calls: LibraryCalls::default(),
             kernel,
             client,
             follow_forks,
             details: Details::new(bytes),
             processes: Processes::default(),
+            invocations: Copies::default(),
             spins: HashMap::new(),
             unfinished: HashSet::new(),
             last_period: Instant::now(),
             out: Vec::new(),
-        }
+        })
     }
 
     /// Does what is asked, or else a moment's tracing.
@@ -82,7 +96,7 @@ impl CallTracer {
             }
             Some(Request::Start(_)) | None => {
                 if !self.drain() {
-                    self.kernel.wait();
+                    self.kernel.wait(None);
                 }
                 if self.last_period.elapsed() >= PERIOD {
                     self.end_period();
@@ -95,39 +109,31 @@ impl CallTracer {
 
     fn attach(&mut self, selection: Selection) -> Result<usize> {
         let Selection::Pid(root) = selection else { bail!("only a pid can be traced") };
-        let family = Selector::new(selection, self.client)?.newcomers(|_| false);
-        let mut count = 0;
-        for stat in family {
-            let pid = Pid(stat.pid as u32);
-            if !self.follow_forks && pid != root {
+        let mut search = Search::new(Selector::new(selection, self.client, false)?, self.client)?;
+        search.look_around(|_| false);
+        let mut followed = HashSet::new();
+        while let Some(Newcomer { process, task, threads }) =
+            search.next(LOOK_WAIT, |pid| self.follow_forks && followed.contains(&pid))
+        {
+            let pid = process.pid;
+            let checked = self.client.check(&process);
+            if let Err(error) = checked.and_then(|()| self.kernel.adopt(&process, LAUNCH)) {
+                self.out.push(Reply::Warning(format!("pid {pid} is left out: {error:#}")));
                 continue;
             }
-            let process = match self.adopt(pid, stat.starttime) {
-                Ok(process) => process,
-                Err(error) => {
-                    self.out.push(Reply::Warning(format!("pid {pid} is left out: {error:#}")));
-                    continue;
-                }
-            };
-            count += 1;
-            let mut events = Vec::new();
-            let invocation = Invocation::of_member(&process).ok();
-            self.processes.adopt(&process, LAUNCH, invocation, &mut events);
-            self.out.extend(events.into_iter().map(Reply::Event));
-            let blocked = threads::of(&process)
-                .into_iter()
-                .filter_map(|thread| details::blocked(pid, &thread));
+            followed.insert(pid.0);
+            let happening = if pid == root { Happening::Listened } else { Happening::Forked };
+            self.ledgers.iter().for_each(|ledgers| ledgers.tell(pid, happening));
+            self.introduce(&task, now());
+            let blocked = threads.iter().filter_map(|thread| details::blocked(pid, thread));
             self.out.extend(blocked.map(|line| Reply::Line(line.into())));
         }
-        Ok(count)
+        Ok(followed.len())
     }
 
-    fn adopt(&mut self, pid: Pid, started: u64) -> Result<Handle> {
-        let process = Handle::started_at(pid, started).context("it has ended")?;
-        self.client.check(&process)?;
-        self.kernel.adopt(&process, LAUNCH)?;
-        self.ledgers.iter().for_each(|ledgers| ledgers.adopt(process.clone()));
-        Ok(process)
+    fn introduce(&mut self, task: &Task, t: HostTime) {
+        let facts = self.processes.introduce(task, Some(LAUNCH));
+        self.out.push(Reply::Event(Event { t, body: Body::Process(facts.into()) }));
     }
 
     /// Handles a batch of records. Returns whether more are waiting.
@@ -141,13 +147,18 @@ impl CallTracer {
     }
 
     fn decode(&mut self, bytes: &[u8]) -> Option<()> {
-        let ((head, record), mut events) = (parse::record(bytes)?, Vec::new());
+        let (head, record) = parse::record(bytes)?;
         match record {
-            Record::Task(task) => self.processes.introduce(&task, &mut events),
+            Record::Invocation(record, bytes) => self.invocations.add(&record, bytes),
+            Record::Task(_, record) => {
+                let task = Task::told(&record, self.invocations.take(&record));
+                self.introduce(&task, HostTime(head.time));
+            }
             Record::Exit(status) => {
                 self.end_spins(|line, _| line.pid.0 == head.pid);
+                self.processes.forget(self.processes.known(head.pid)?);
                 let body = self.processes.exit(head.pid, status)?;
-                events.push(Event { t: HostTime(head.time), body });
+                self.out.push(Reply::Event(Event { t: HostTime(head.time), body }));
             }
             Record::Call(record, data) => self.call(&record, data)?,
             Record::Collective(record) => {
@@ -155,7 +166,6 @@ impl CallTracer {
             }
             _ => {}
         }
-        self.out.extend(events.into_iter().map(Reply::Event));
         Some(())
     }
 

@@ -9,14 +9,20 @@ mod nftables;
 mod prune;
 mod text;
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use ranksnoop_capture::firewall::{RuleSet, Tool};
 use ranksnoop_capture::{FirewallRule, Interface};
 
 /// The recorder is root, so the user's PATH plays no part.
 const SYSTEM_FOLDERS: [&str; 4] = ["/usr/sbin", "/sbin", "/usr/bin", "/bin"];
+/// A user can fill a network namespace of their own with rules.
+const LISTING_LIMIT: Duration = Duration::from_secs(10);
+const LARGEST_LISTING: u64 = 128 << 20;
 
 /// What the tools printed.
 #[derive(Default)]
@@ -96,13 +102,22 @@ pub fn system_program(name: &str) -> Option<PathBuf> {
 }
 
 fn run(program: &str, arguments: &[&str]) -> Option<String> {
-    let output = Command::new(system_program(program)?)
-        .args(arguments)
-        .env_clear()
-        .stdin(Stdio::null())
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+    let mut command = Command::new(system_program(program)?);
+    command.args(arguments).env_clear().stdin(Stdio::null()).stderr(Stdio::null());
+    let mut tool = command.stdout(Stdio::piped()).spawn().ok()?;
+    let (output, (deliver, listing)) = (tool.stdout.take()?, mpsc::channel());
+    let read = move || {
+        let mut bytes = Vec::new();
+        deliver.send(output.take(LARGEST_LISTING).read_to_end(&mut bytes).map(|_| bytes))
+    };
+    drop(std::thread::Builder::new().spawn(read));
+    let bytes = listing.recv_timeout(LISTING_LIMIT).ok().and_then(Result::ok);
+    let bytes = bytes.filter(|bytes| (bytes.len() as u64) < LARGEST_LISTING);
+    if bytes.is_none() {
+        let _ = tool.kill();
+    }
+    let has_succeeded = tool.wait().is_ok_and(|status| status.success());
+    Some(String::from_utf8_lossy(&bytes.filter(|_| has_succeeded)?).into())
 }
 
 #[cfg(test)]

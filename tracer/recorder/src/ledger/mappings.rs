@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 
-use crate::job_files::Root;
-use crate::proc::{Handle, path_of};
+use crate::job_files::{Root, open_place, open_with};
+use crate::proc::Handle;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Mapping {
@@ -103,7 +103,7 @@ impl MappedFile {
     /// The file, not yet opened.
     pub fn place(&self, process: &Handle) -> io::Result<File> {
         let through = |Mapping { addresses: Range { start, end }, .. }: &Mapping| {
-            open_with(libc::O_PATH, process.path(&format!("map_files/{start:x}-{end:x}")))
+            open_with(libc::O_PATH, &process.path(&format!("map_files/{start:x}-{end:x}")))
         };
         through(&self.mappings[0]).or_else(|error| {
             // A link is named by its exact range, and that of code changes while it is patched.
@@ -115,14 +115,9 @@ impl MappedFile {
     }
 }
 
-fn open_with(flags: i32, path: std::path::PathBuf) -> io::Result<File> {
-    File::options().read(true).custom_flags(flags).open(path)
-}
-
 /// Opens a plain file. A network file system may refuse root what it allows the job.
 pub fn open(place: &File, process: &Handle) -> io::Result<File> {
-    // Otherwise the file's owner could hold the call up with a lease.
-    let open = || open_with(libc::O_NONBLOCK, path_of(place));
+    let open = || open_place(place);
     open().or_else(|error| Root::of(process)?.with_rights(open).unwrap_or(Err(error)))
 }
 

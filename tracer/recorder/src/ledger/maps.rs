@@ -9,7 +9,8 @@ use aya::{Ebpf, Pod};
 use ranksnoop_ebpf::{KernelActivity, KernelLedger, OpenGroup, Tally, TallyKey, Unbound};
 use zerocopy::transmute;
 
-use super::prober::{self, Image};
+use super::prober;
+use super::probing::Image;
 use super::uprobes::{self, Uprobes};
 
 /// The entries of each map. They take 13 MiB of the kernel's memory.
@@ -47,8 +48,11 @@ pub struct Maps {
 /// Loads the ledger's program. A kernel that refuses it leaves everything else working.
 pub fn take(object: &[u8], programs: &mut Ebpf) -> Result<(Maps, prober::Parts)> {
     let uprobes = Uprobes::load(&uprobes::instructions(object, programs)?);
-    let Some(Map::HashMap(job)) = programs.map("JOB") else { anyhow::bail!("no such map") };
-    let job = Map::HashMap(MapData::from_fd(job.fd().as_fd().try_clone_to_owned()?)?);
+    let shared = |name| -> Result<Map> {
+        let Some(Map::HashMap(map)) = programs.map(name) else { anyhow::bail!("no such map") };
+        Ok(Map::HashMap(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?))
+    };
+    let (job, activities) = (shared("JOB")?.try_into()?, shared("ACTIVITIES")?.try_into()?);
     let mut map = |name| -> Result<Map> { programs.take_map(name).context("no such map") };
     let maps = Maps {
         ledgers: map("LEDGERS")?.try_into()?,
@@ -59,7 +63,7 @@ pub fn take(object: &[u8], programs: &mut Ebpf) -> Result<(Maps, prober::Parts)>
         groups: map("GROUPS")?.try_into()?,
     };
     let (notices, entry_points) = (map("NOTICES")?.try_into()?, map("ENTRY_POINTS")?.try_into()?);
-    Ok((maps, prober::Parts { uprobes, notices, job: job.try_into()?, entry_points }))
+    Ok((maps, prober::Parts { uprobes, notices, job, activities, entry_points }))
 }
 
 impl Maps {

@@ -1,10 +1,12 @@
 //! The collectives ledger: probes count calls in the kernel, and this samples the counts.
 
+mod debuggers;
 mod functions;
 mod mappings;
 mod maps;
 mod plan;
 mod prober;
+mod probing;
 mod readings;
 mod sampler;
 mod uprobes;

@@ -1,16 +1,16 @@
 //! Decides when the kernel's counts become events.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::Receiver;
 
-use ranksnoop_ebpf::{Action, CollectiveRecord, KernelActivity, KernelLedger, Making};
+use ranksnoop_ebpf::{Action, CollectiveRecord, Happening, KernelActivity, KernelLedger, Making};
 
 use super::maps::{Maps, Reading, Token};
-use super::prober::{self, Image, News};
+use super::prober::{self, Hints};
+use super::probing::{Image, News};
 use super::{Loaded, functions, readings};
 use crate::client::Client;
 use crate::now;
-use crate::proc::Handle;
 use ranksnoop_capture::{
     Activity, Body, Call, Closing, Communicator, CommunicatorId, Event, HostTime, Ledger, Library,
     Origin, Pid, ProcessId, Rank,
@@ -23,6 +23,8 @@ const STOPPED: u64 = 400 * MILLISECOND;
 const STEADY: u64 = 3500 * MILLISECOND;
 /// How long a mark waits for its ledger to be read.
 const ORPHANED: u64 = 60_000 * MILLISECOND;
+/// Beyond these, a process's ids that were used only once are forgotten.
+const MOST_IDS: usize = 4096;
 
 /// Why the ledgers are sampled.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +42,7 @@ struct Owner {
     started: u64,
     process: Option<ProcessId>,
     ended: Option<HostTime>,
+    is_withdrawn: bool,
     /// `Probed` waits until the process is in the capture.
     untold: Vec<(HostTime, Library, Option<ranksnoop_capture::Errno>)>,
     activity: KernelActivity,
@@ -53,9 +56,20 @@ struct Known {
     written: Ledger,
 }
 
+impl Known {
+    /// Marks it as unseen, so that its count is compared with no other.
+    fn doubt(&mut self) -> Option<Event> {
+        if matches!(self.made.origin, Origin::Unseen | Origin::Split { colour: ..0, .. }) {
+            return None;
+        }
+        self.made.origin = Origin::Unseen;
+        Some(Event { t: self.made_at, body: Body::Communicator(self.made.clone().into()) })
+    }
+}
+
 pub struct Ledgers {
     maps: Maps,
-    adopted: Sender<Handle>,
+    hints: Hints,
     news: Receiver<News>,
     owners: BTreeMap<Image, Owner>,
     known: HashMap<Token, Known>,
@@ -65,15 +79,15 @@ pub struct Ledgers {
 }
 
 impl Ledgers {
-    pub fn start((maps, parts): Loaded, client: Client) -> Self {
-        let (adopted, news) = prober::start(parts, client);
+    pub fn start((maps, parts): Loaded, client: Client) -> nix::Result<Self> {
+        let (hints, news) = prober::start(parts, client)?;
         let (owners, known, marks) = Default::default();
-        Self { maps, adopted, news, owners, known, marks, count: 0, last_written: HostTime(0) }
+        Ok(Self { maps, hints, news, owners, known, marks, count: 0, last_written: HostTime(0) })
     }
 
-    /// Probes a process that was running before the recording.
-    pub fn adopt(&self, process: Handle) {
-        let _ = self.adopted.send(process);
+    /// Of something that the kernel did not report, since the process was not followed then.
+    pub fn tell(&self, pid: Pid, happening: Happening) {
+        self.hints.tell(pid, happening);
     }
 
     pub fn mark(&mut self, record: &CollectiveRecord) {
@@ -116,6 +130,7 @@ impl Ledgers {
                 self.announce(*token, ledger, &readings, &mut out);
             }
         }
+        self.doubt_the_withdrawn(&readings, &mut out);
         self.write_changes(moment, at, &readings, !over.is_empty(), &mut out);
         for (token, reading) in readings.iter().filter(|(_, reading)| is_last(&reading.ledger)) {
             out.extend(self.close(*token, reading));
@@ -134,14 +149,27 @@ impl Ledgers {
         for news in self.news.try_iter() {
             match news {
                 News::Began { image, pid, started } => {
-                    let (process, ended, untold, activity, id_uses) = Default::default();
-                    let owner = Owner { pid, started, process, ended, untold, activity, id_uses };
+                    let (process, ended, is_withdrawn, untold, activity, id_uses) =
+                        Default::default();
+                    let owner = Owner {
+                        pid,
+                        started,
+                        process,
+                        ended,
+                        is_withdrawn,
+                        untold,
+                        activity,
+                        id_uses,
+                    };
                     self.owners.insert(image, owner);
                 }
                 News::Probed { image, library, refused, at } => {
                     if let Some(owner) = self.owners.get_mut(&image) {
                         owner.untold.push((at, library, refused));
                     }
+                }
+                News::Withdrawn(image) => {
+                    self.owners.entry(image).and_modify(|owner| owner.is_withdrawn = true);
                 }
                 News::Ended(image, at) => {
                     self.owners.entry(image).and_modify(|owner| owner.ended = Some(at));
@@ -175,6 +203,9 @@ impl Ledgers {
             Making::Unseen | Making::Constructing => None,
             Making::Id => {
                 let id = readings::id_hash(&ledger.name);
+                if owner.id_uses.len() >= MOST_IDS {
+                    owner.id_uses.retain(|_, uses| *uses > 1);
+                }
                 let uses = owner.id_uses.entry((id, ledger.rank)).or_default();
                 *uses += 1;
                 let hash = readings::hash(&[&id.to_le_bytes(), &uses.to_le_bytes()]);
@@ -225,11 +256,18 @@ impl Ledgers {
         for (token, Reading { ledger, tallies }) in all {
             if (ledger.image, ledger.is_gloo) == (unseen.image, unseen.is_gloo)
                 && (ledger.entered, ledger.closed_at, tallies.len()) == (0, 0, 0)
-                && let Some(Known { made, made_at, .. }) = self.known.get_mut(token)
-                && !matches!(made.origin, Origin::Unseen | Origin::Split { colour: ..0, .. })
             {
-                made.origin = Origin::Unseen;
-                out.push(Event { t: *made_at, body: Body::Communicator(made.clone().into()) });
+                out.extend(self.known.get_mut(token).and_then(Known::doubt));
+            }
+        }
+    }
+
+    /// Calls go uncounted while a debugger has the process, and its rank would seem to be behind.
+    fn doubt_the_withdrawn(&mut self, all: &[(Token, Reading)], out: &mut Vec<Event>) {
+        for (token, Reading { ledger, .. }) in all {
+            let owner = self.owners.get(&Image(ledger.image));
+            if ledger.closed_at == 0 && owner.is_some_and(|owner| owner.is_withdrawn) {
+                out.extend(self.known.get_mut(token).and_then(Known::doubt));
             }
         }
     }

@@ -1,22 +1,26 @@
-//! Takes processes that are already running into the job.
+//! Takes processes into the job that no wrapper started.
+//!
+//! The kernel describes a process as it runs a program or loads a library that trains, so that one
+//! counts even if it has ended by now. Any other is found in /proc.
 
 use std::collections::HashMap;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use procfs::process::Stat;
+use anyhow::{Result, ensure};
+use ranksnoop_ebpf::Happening;
 
-use super::Recorder;
-use crate::invocation::{Invocation, Unreadable};
+use super::{ERRAND_WAIT, Recorder};
+use crate::inspector::Occasion;
 use crate::jobs::Origin;
-use crate::libraries::Occasion;
 use crate::proc::Handle;
 use crate::protocol::{Hooks, Selection};
+use crate::search::{Newcomer, Search};
 use crate::selection::{Hint, Selector};
+use crate::task::Task;
 use crate::{namespaces, now, proc, threads};
-use ranksnoop_capture::{Body, Event, LaunchId, Netns, Pid, ProcessId};
+use ranksnoop_capture::{Body, Event, HostTime, LaunchId, Netns, Pid, ProcessId};
 
-const ENDED: &str = "it ended during the snapshot";
 /// Between looks at every process, where the kernel says which to look at.
 const BETWEEN_SEARCHES: Duration = Duration::from_secs(5);
 
@@ -24,22 +28,33 @@ struct Adopted {
     launch: LaunchId,
     /// Its parent is not in the job, so its end is the launch's.
     leads: bool,
+    /// In clock ticks since boot.
     started: u64,
 }
 
 #[derive(Default)]
 pub struct Adoption {
-    selector: Option<Selector>,
+    search: Option<Search>,
     by_pid: HashMap<u32, Adopted>,
     /// The processes to look at next.
-    hints: HashMap<u32, Hint>,
+    hints: Vec<(u32, Hint)>,
     next_search: Option<Instant>,
+    count: usize,
 }
 
 impl Adoption {
     pub fn hint(&mut self, pid: u32, hint: Hint) {
-        let known = self.hints.entry(pid).or_insert(hint);
-        *known = hint.max(*known);
+        self.hints.push((pid, hint));
+    }
+
+    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.search.as_ref().map(Search::bell)
+    }
+
+    /// A record that was written before the adoption names another launch, or none.
+    pub fn launch_of(&self, task: &Task) -> Option<LaunchId> {
+        let adopted = self.by_pid.get(&task.pid)?;
+        (adopted.started == proc::ticks(task.started)).then_some(adopted.launch)
     }
 
     /// The end of a launch, if this exit is that.
@@ -76,24 +91,33 @@ impl Recorder {
             };
             kernel.watch(*self.home.insert(home))?;
         }
-        let selector = self.adoption.selector.insert(Selector::new(selection, self.client)?);
-        selector.only_training = only_training;
-        let count = self.search();
+        let selector = Selector::new(selection, self.client, only_training)?;
+        if let Some((kernel, netns)) = self.kernel.as_mut().zip(selector.searched()) {
+            kernel.search(netns)?;
+        }
+        self.adoption.search = Some(Search::new(selector, self.client)?);
+        self.look_around();
+        self.adopt_newcomers(ERRAND_WAIT);
         self.tick(true, true);
-        Ok(count)
+        Ok(self.adoption.count)
     }
 
     fn launch_of(&self, pid: u32) -> Option<LaunchId> {
-        let adopted = self.adoption.by_pid.get(&pid).map(|adopted| adopted.launch);
-        adopted.or_else(|| self.kernel.as_ref()?.launch_of(pid))
+        let known = self.processes.known(pid).and_then(|process| self.processes.launch_of(process));
+        known.or_else(|| self.kernel.as_ref()?.launch_of(pid))
     }
 
-    /// Looks at every process, if that is due. Returns how many it has found.
-    pub(super) fn search(&mut self) -> usize {
+    fn is_followed(&self, pid: u32) -> bool {
+        self.adoption.by_pid.contains_key(&pid)
+            || self.kernel.as_ref().is_some_and(|kernel| kernel.launch_of(pid).is_some())
+    }
+
+    /// Starts a look at every process, if that is due.
+    pub(super) fn look_around(&mut self) {
         if self.adoption.next_search > Some(Instant::now()) {
-            return 0;
+            return;
         }
-        let Some(mut selector) = self.adoption.selector.take() else { return 0 };
+        let Some(mut search) = self.adoption.search.take() else { return };
         match &self.kernel {
             None => self
                 .out
@@ -103,99 +127,121 @@ impl Recorder {
             }
             Some(_) => {}
         }
-        let newcomers = selector.newcomers(|pid| self.launch_of(pid).is_some());
-        self.adoption.selector = Some(selector);
-        self.adopt(&newcomers)
+        search.look_around(|pid| self.is_followed(pid));
+        self.adoption.search = Some(search);
     }
 
-    pub(super) fn follow_hints(&mut self) {
-        let hints = std::mem::take(&mut self.adoption.hints);
-        let Some(selector) = self.adoption.selector.as_ref().filter(|_| !hints.is_empty()) else {
-            return;
-        };
-        let newcomers = selector.among(&hints, |pid| self.launch_of(pid).is_some());
-        if self.adopt(&newcomers) > 0 {
-            // They may have children already.
-            self.adoption.next_search = None;
+    /// Adopts the processes that have been found in /proc.
+    pub(super) fn adopt_newcomers(&mut self, patience: Duration) {
+        let mut hints = std::mem::take(&mut self.adoption.hints);
+        let Some(mut search) = self.adoption.search.take() else { return };
+        hints.retain(|(pid, _)| !self.is_followed(*pid));
+        if !hints.is_empty() {
+            search.look_at(hints);
         }
-    }
-
-    fn adopt(&mut self, newcomers: &[Stat]) -> usize {
-        if !newcomers.is_empty() {
-            self.demand.linger(now());
-            self.hook(true);
-        }
-        let (mut adopted, mut put_off) = (Vec::new(), Vec::new());
-        for stat in newcomers {
-            let follows_parent = put_off.contains(&stat.ppid);
-            match if follows_parent { Ok(None) } else { self.adopt_one(stat) } {
-                Ok(Some(process)) => adopted.push(process),
-                Ok(None) => {
-                    put_off.push(stat.pid);
-                    self.adoption.hint(stat.pid as u32, Hint::NewProgram);
-                }
+        let mut adopted = Vec::new();
+        while let Some(Newcomer { process, task, threads }) =
+            search.next(patience, |pid| self.is_followed(pid))
+        {
+            let launch = self.launch_for(&task);
+            match self.follow(&process, launch).and_then(|()| self.adopt(&task, launch, now())) {
+                Ok(id) => adopted.push((id, process.pid, threads)),
                 // One that comes and goes later on was never part of what the user asked about.
                 Err(_) if self.ticks > 0 => {}
                 Err(error) => self
                     .warnings
-                    .push(format!("{} (pid {}) is left out: {error:#}", stat.comm, stat.pid)),
+                    .push(format!("{} (pid {}) is left out: {error:#}", task.name, task.pid)),
             }
         }
-        if !adopted.is_empty() {
-            self.survey();
-            self.scope.review(now(), &mut self.out);
-            self.last_activity = Instant::now();
+        self.adoption.search = Some(search);
+        if adopted.is_empty() {
+            return;
         }
-        for process in &adopted {
-            let Some(handle) = self.processes.open(*process) else { continue };
-            self.inspect(*process, Occasion::Attached);
-            let threads =
-                threads::folded(threads::of(&handle), |inode| self.sockets.with_inode(inode));
-            self.out.push(Event { t: now(), body: Body::Threads { process: *process, threads } });
+        self.survey();
+        self.scope.review(now(), &mut self.out);
+        for (process, pid, threads) in adopted {
+            // It may have listened long ago. An inherited socket counts as its oldest holder's.
+            let has_socket = self.scope.socket_owners().any(|(_, owner)| owner == process);
+            self.probe(pid, if has_socket { Happening::Listened } else { Happening::Forked });
+            self.inspect(process, Occasion::Attached);
+            let threads = threads::folded(threads, |inode| self.sockets.with_inode(inode));
+            self.out.push(Event { t: now(), body: Body::Threads { process, threads } });
         }
-        adopted.len() + put_off.len()
     }
 
-    /// `None` amid `exec`: a launch is named, and joins a job, by what is read of it here.
-    fn adopt_one(&mut self, stat: &Stat) -> Result<Option<ProcessId>> {
-        let pid = Pid(stat.pid as u32);
-        let handle = Handle::started_at(pid, stat.starttime).context(ENDED)?;
-        let netns = match self.watch(&handle) {
-            Err(_) if handle.netns().is_err() => anyhow::bail!(ENDED),
+    /// Adopts an outsider that the kernel has described, if it is selected or its parent is in the job.
+    pub(super) fn consider(&mut self, task: &Task, hint: Hint, t: HostTime) {
+        let Some(search) = &self.adoption.search else { return };
+        let is_own = [task.pid, task.parent].contains(&std::process::id());
+        if is_own || task.pid == self.client.pid {
+            return;
+        }
+        if self.launch_of(task.parent).is_some()
+            || search.selector.takes_described(task, hint)
+            || self.jobs.is_later_step(task)
+        {
+            self.adopt_told(task, t);
+        } else if task.invocation.is_none() {
+            self.adoption.hint(task.pid, hint);
+        }
+    }
+
+    /// Adopts a process as the kernel has described it. The kernel will report its exit too.
+    pub(super) fn adopt_told(&mut self, task: &Task, t: HostTime) {
+        let launch = self.launch_for(task);
+        // One that still runs and cannot be followed has run a setuid program since.
+        let is_refused = task.open().is_some_and(|process| {
+            self.follow(&process, launch).is_err()
+                && process.has_running_thread()
+                && process.netns().is_ok()
+        });
+        if !is_refused && self.adopt(task, launch, t).is_ok() {
+            self.probe(Pid(task.pid), Happening::Forked);
+        }
+    }
+
+    /// Its parent's, or else the next.
+    fn launch_for(&self, task: &Task) -> LaunchId {
+        let inherited = self.launch_of(task.parent);
+        let inherited = inherited.filter(|launch| !self.jobs.is_left_by(*launch, task.uid));
+        inherited.unwrap_or(LaunchId(self.launches + 1))
+    }
+
+    fn follow(&mut self, process: &Handle, launch: LaunchId) -> Result<()> {
+        self.client.check(process)?;
+        // Its main thread has ended, so /proc says nothing of it.
+        ensure!(process.netns().is_ok(), "it ended during the snapshot");
+        self.hook(true);
+        self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(process, launch))
+    }
+
+    fn adopt(&mut self, task: &Task, launch: LaunchId, t: HostTime) -> Result<ProcessId> {
+        let viewpoint = self.processes.viewpoint_of(task);
+        // With nobody left in its namespaces, a rank is still recorded, on a host without facts.
+        let netns = match self.watch(&viewpoint, task.netns) {
+            Err(_) if viewpoint.process().is_none() => task.netns,
             netns => netns?,
         };
-        // It may have run a setuid program since it was selected.
-        self.client.check(&handle)?;
-        let earlier = match Invocation::of_member(&handle) {
-            Err(Unreadable::AmidExec) => return Ok(None),
-            read => read.ok(),
-        };
-        let uid = handle.status().context(ENDED)?.ruid;
-        let inherited =
-            self.launch_of(stat.ppid as u32).filter(|launch| !self.jobs.is_left_by(*launch, uid));
-        let launch = inherited.unwrap_or(LaunchId(self.launches + 1));
-        self.kernel.iter_mut().try_for_each(|kernel| kernel.adopt(&handle, launch))?;
-        self.ledgers.iter().for_each(|ledgers| ledgers.adopt(handle.clone()));
-        let mut events = Vec::new();
-        // The kernel reports only an `exec` that ends from here on.
-        let invocation = Invocation::of_member(&handle).ok().or(earlier);
-        let process = self.processes.adopt(&handle, launch, invocation, &mut events);
-        if let (None, Some(Event { body: Body::Process(facts), .. })) = (inherited, events.last()) {
-            self.new_launch(facts.program().into(), netns, true);
-            if let (Hooks::Watch, Some(watched)) = (self.hooks, self.watched.get(&netns)) {
-                let origin = Origin::of(&handle, facts, watched.host_name());
-                let living = self.living_launches();
-                self.found.push(self.jobs.add(launch, origin, &living));
+        let (living, leads) = (self.living_launches(), launch.0 > self.launches);
+        let facts = self.processes.introduce(task, Some(launch));
+        let process = facts.process;
+        if leads {
+            self.new_launch(t, facts.program().into(), netns, true);
+            if self.hooks == Hooks::Watch {
+                self.found.push(self.jobs.add(launch, Origin::of(&viewpoint, &facts), &living));
             }
         }
-        self.adoption
-            .by_pid
-            .insert(pid.0, Adopted { launch, leads: inherited.is_none(), started: stat.starttime });
-        events.into_iter().for_each(|event| self.admit(event));
-        if inherited.is_none() {
-            self.demand.note_found(process, now());
+        let started = proc::ticks(task.started);
+        self.adoption.by_pid.insert(task.pid, Adopted { launch, leads, started });
+        self.adoption.count += 1;
+        // It may have children already.
+        self.adoption.next_search = None;
+        self.admit(Event { t, body: Body::Process(facts.into()) });
+        if leads {
+            self.demand.note_found(process, t);
         }
         self.scope.release_process(process, &mut self.out);
-        Ok(Some(process))
+        self.last_activity = Instant::now();
+        Ok(process)
     }
 }

@@ -2,14 +2,22 @@
 
 use super::Recorder;
 use crate::now;
-use crate::watched::Watched;
 use crate::xid::{Log, Xid};
 use ranksnoop_capture::{Body, Event};
 
 impl Recorder {
     pub(super) fn note_hardware(&mut self) {
-        let traffic = self.watched.values_mut().filter_map(Watched::rdma);
-        self.out.extend(traffic.map(|body| Event { t: now(), body }));
+        let mut traffic = Vec::new();
+        for (&netns, watched) in &mut self.watched {
+            for (tenant, outlook) in &mut watched.outlooks {
+                if outlook.files.latest.as_ref().is_some_and(|files| files.has_rdma)
+                    && let Some(bytes) = outlook.rdma.news(&outlook.viewpoint)
+                {
+                    traffic.push((*tenant, Body::Rdma { netns, bytes }));
+                }
+            }
+        }
+        traffic.into_iter().for_each(|(tenant, body)| self.tell(tenant, body));
         for Xid { device, code, pid } in self.kernel_log.iter_mut().flat_map(Log::news) {
             let process = pid.and_then(|pid| self.processes.known(pid));
             let process = process.filter(|process| self.scope.in_job(Some(*process)));

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod hardware;
+mod hosts;
 mod records;
 mod retirement;
 mod stacks;
@@ -14,29 +15,35 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use self::adoption::Adoption;
+use self::hosts::HostErrands;
 use self::surveys::Survey;
 use super::client::Client;
 use super::demand::Demand;
+use super::inspector::Inspector;
+use super::invocation::Copies;
 use super::jobs::Jobs;
 use super::kernel::Kernel;
 use super::ledger::{Ledgers, Moment};
-use super::libraries::Inspector;
 use super::lookups::{Lookups, Names};
-use super::namespaces::View;
 use super::proc::Handle;
 use super::processes::Processes;
 use super::protocol::{Hooks, JobNews, Reply, Request};
 use super::scope::Scope;
 use super::sockets::Sockets;
 use super::stacks::Stacks;
-use super::watched::Watched;
-use super::{host, now, xid};
+use super::task::Task;
+use super::watched::{Tenant, Watched};
+use super::{now, xid};
 use ranksnoop_capture::{Body, Event, HostTime, LaunchId, Netns, Pid};
 
 const REVIEW: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_secs(1);
 /// Counters are sampled each tick for this long after a connection opened or stalled, then every tenth.
 const BUSY: Duration = Duration::from_secs(30);
+/// How long the answer to a request waits for errands, once none starts or ends any more.
+const ERRAND_WAIT: Duration = Duration::from_secs(3);
+/// The same for the listing of firewall rules, which has a time limit of its own.
+const HOST_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Recorder {
     /// `None` where eBPF is denied.
@@ -52,6 +59,7 @@ pub struct Recorder {
     /// `watch` keeps its sockets' history between jobs, since a port may be taken before one starts.
     home: Option<Netns>,
     processes: Processes,
+    invocations: Copies,
     sockets: Sockets,
     scope: Scope,
     lookups: Lookups,
@@ -59,7 +67,8 @@ pub struct Recorder {
     ledgers: Option<Ledgers>,
     adoption: Adoption,
     watched: HashMap<Netns, Watched>,
-    names: Names,
+    host_errands: HostErrands,
+    names: HashMap<Tenant, Names>,
     /// With the time of its latest review. `None` with `--light`.
     stacks: Option<(Stacks, Instant)>,
     kernel_log: Option<xid::Log>,
@@ -69,6 +78,8 @@ pub struct Recorder {
     wrappers: Vec<(Handle, LaunchId)>,
     /// A process has been asked to stop, so its sockets' counters are wanted at once.
     sample_due: bool,
+    /// A launch has ended, and may have been all that wanted the hook on system calls.
+    is_hook_review_due: bool,
     ticks: u64,
     last_tick: Instant,
     last_review: Instant,
@@ -78,12 +89,12 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(mut kernel: Option<Kernel>, client: Client, hooks: Hooks) -> Self {
+    pub fn new(mut kernel: Option<Kernel>, client: Client, hooks: Hooks) -> Result<Self> {
         let mut sockets = Sockets::default();
         sockets.hooked_since = (hooks != Hooks::Light).then_some(HostTime(0));
         let ledger = kernel.as_mut().and_then(|kernel| kernel.ledger.take());
-        Self {
-            ledgers: ledger.map(|loaded| Ledgers::start(loaded, client)),
+        Ok(Self {
+            ledgers: ledger.map(|loaded| Ledgers::start(loaded, client)).transpose()?,
             kernel,
             hooks,
             client,
@@ -93,26 +104,29 @@ impl Recorder {
             found: Vec::new(),
             home: None,
             processes: Processes::default(),
+            invocations: Copies::default(),
             sockets,
             scope: Scope::default(),
             lookups: Lookups::default(),
-            inspector: Inspector::start(),
+            inspector: Inspector::new()?,
             adoption: Adoption::default(),
             watched: HashMap::new(),
-            names: Names::default(),
+            host_errands: HostErrands::new()?,
+            names: HashMap::new(),
             stacks: (hooks != Hooks::Light).then(|| (Stacks::new(client), Instant::now())),
             kernel_log: xid::Log::open(),
             surveys: Vec::new(),
             launches: 0,
             wrappers: Vec::new(),
             sample_due: false,
+            is_hook_review_due: false,
             ticks: 0,
             last_tick: Instant::now(),
             last_review: Instant::now(),
             last_activity: Instant::now(),
             out: Vec::new(),
             warnings: Vec::new(),
-        }
+        })
     }
 
     /// Does what is asked, or else a moment's recording.
@@ -152,49 +166,44 @@ impl Recorder {
         self.demand.is_wrapped = true;
         self.demand.linger(now());
         self.hook(true);
-        let netns = self.watch(&wrapper).context("cannot list the existing sockets")?;
+        let task = Task::glanced(&wrapper).context("the wrapper has ended")?;
+        let viewpoint = self.processes.viewpoint_of(&task);
+        let netns =
+            self.watch(&viewpoint, task.netns).context("cannot list the existing sockets")?;
+        self.look_through(viewpoint, netns, None);
         self.survey();
-        let launch = self.new_launch(program, netns, false);
+        // The search domains say which of the job's look-ups may be kept.
+        self.note_host_files(ERRAND_WAIT);
+        let launch = self.new_launch(now(), program, netns, false);
         self.kernel.as_mut().context("no eBPF programs are loaded")?.follow(&wrapper, launch)?;
         self.wrappers.retain(|(wrapper, _)| wrapper.has_running_thread());
         self.wrappers.push((wrapper, launch));
         Ok(launch)
     }
 
-    fn new_launch(&mut self, program: String, netns: Netns, attached: bool) -> LaunchId {
+    fn new_launch(
+        &mut self,
+        t: HostTime,
+        program: String,
+        netns: Netns,
+        attached: bool,
+    ) -> LaunchId {
         self.launches += 1;
         let launch = LaunchId(self.launches);
-        self.out.push(Event { t: now(), body: Body::Launch { launch, program, netns, attached } });
+        self.out.push(Event { t, body: Body::Launch { launch, program, netns, attached } });
         launch
-    }
-
-    /// Starts watching the process's namespace, or takes its view of one already watched.
-    fn watch(&mut self, process: &Handle) -> Result<Netns> {
-        let view = View::of(process)?;
-        let netns = view.netns;
-        if let Some(watched) = self.watched.get_mut(&netns) {
-            watched.look_through(view);
-            return Ok(netns);
-        }
-        self.kernel.iter_mut().try_for_each(|kernel| kernel.watch(netns))?;
-        for keyword in ["search", "domain"] {
-            self.names.search_domains.extend(host::resolver_setting(&view.root, keyword));
-        }
-        view.inside(host::name).iter().for_each(|name| self.names.add(name));
-        let mut watched = Watched::new(view);
-        watched.refresh(&self.names.given, false, &mut self.out);
-        self.watched.insert(netns, watched);
-        self.surveys.push((netns, Survey::Everything));
-        Ok(netns)
     }
 
     fn record(&mut self) {
         let is_behind = self.drain();
-        self.follow_hints();
+        self.adopt_newcomers(Duration::ZERO);
         self.notice_set_ups();
+        if std::mem::take(&mut self.is_hook_review_due) {
+            self.review_hook();
+        }
         if !is_behind {
             match &mut self.kernel {
-                Some(kernel) => kernel.wait(),
+                Some(kernel) => kernel.wait(self.adoption.bell()),
                 None => std::thread::sleep(REVIEW / 4),
             }
         }
@@ -202,7 +211,8 @@ impl Recorder {
             self.sample();
         }
         self.survey();
-        self.note_libraries(false);
+        self.note_inspections(Duration::ZERO);
+        self.note_hosts(Duration::ZERO);
         if self.last_tick.elapsed() >= TICK {
             self.ticks += 1;
             self.tick(self.last_activity.elapsed() < BUSY || self.ticks.is_multiple_of(10), false);
@@ -211,10 +221,14 @@ impl Recorder {
         }
     }
 
-    fn note_libraries(&mut self, wait: bool) {
-        for (process, libraries) in self.inspector.finished(wait) {
-            let event = self.processes.add_libraries(process, libraries);
-            event.into_iter().for_each(|event| self.scope.admit(event, &mut self.out));
+    fn note_inspections(&mut self, patience: Duration) {
+        for event in self.inspector.finished(patience, &mut self.processes) {
+            if let Body::Process(facts) = &event.body
+                && self.processes.launch_of(facts.process).is_some()
+            {
+                self.note_member(facts, event.t);
+            }
+            self.scope.admit(event, &mut self.out);
         }
     }
 
@@ -226,11 +240,11 @@ impl Recorder {
 
     fn review(&mut self) {
         self.last_review = Instant::now();
-        self.search();
+        self.look_around();
         self.review_hook();
         self.note_hardware();
         if self.scope.review(now(), &mut self.out) {
-            self.watched.values_mut().for_each(|watched| watched.stale = true);
+            self.watched.values_mut().for_each(Watched::mark_stale);
         }
     }
 
@@ -244,6 +258,8 @@ impl Recorder {
         }
         self.survey();
         self.review();
+        let patience = |limit| if wait { limit } else { Duration::ZERO };
+        self.adopt_newcomers(patience(ERRAND_WAIT));
         let mut overdue = Vec::new();
         self.lookups.report_overdue(t, &mut overdue);
         overdue.into_iter().for_each(|event| self.admit(event));
@@ -252,11 +268,12 @@ impl Recorder {
             self.sample();
         }
         self.sample_ledgers(if wait { Moment::Sync } else { Moment::Tick }, t);
-        self.note_libraries(wait);
-        for watched in self.watched.values_mut() {
-            watched.examined.clear();
-            watched.refresh(&self.names.given, wait, &mut self.out);
-        }
+        self.note_inspections(patience(ERRAND_WAIT));
+        self.watched.values_mut().for_each(|watched| watched.examined.clear());
+        // What was under way may have been read too early.
+        self.note_hosts(patience(HOST_WAIT));
+        self.read_hosts();
+        self.note_hosts(patience(HOST_WAIT));
         self.out.push(Event { t, body: Body::Tick });
     }
 }

@@ -1,19 +1,21 @@
 //! The kernel's records, and the questions that each raises.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ranksnoop_ebpf::LimitRecord;
+use ranksnoop_ebpf::{Happening, Kind, LimitRecord, TaskRecord};
 
 use super::{Recorder, Survey};
+use crate::inspector::Occasion;
 use crate::ledger::Moment;
-use crate::libraries::Occasion;
 use crate::lookups;
 use crate::parse::{self, Record};
 use crate::proc::Handle;
 use crate::selection::Hint;
+use crate::task::Task;
 use ranksnoop_capture::wire::nccl;
 use ranksnoop_capture::{
-    Body, Change, Errno, Event, HostTime, LaunchId, Message, Pid, ProcessId, Rendezvous, SocketId,
+    Body, Change, Errno, Event, HostTime, LaunchId, Message, Pid, ProcessFacts, ProcessId,
+    RANK_LAUNCHERS, Rendezvous, SocketId,
 };
 
 /// A flood of records must not keep requests and ticks waiting.
@@ -37,14 +39,10 @@ impl Recorder {
         let (head, record) = parse::record(bytes)?;
         let t = HostTime(head.time);
         match record {
-            Record::Task(task) => {
-                if self.jobs.is_left_by(LaunchId(task.launch), task.uid) {
-                    self.adoption.hint(head.pid, Hint::NewUser);
-                }
-                self.processes.introduce(&task, events);
-            }
+            Record::Invocation(record, bytes) => self.invocations.add(&record, bytes),
+            Record::Task(kind, record) => self.note_task(kind, &record),
             Record::Executed => self.adoption.hint(head.pid, Hint::NewProgram),
-            Record::Loading => self.note_loading(head.pid, t),
+            Record::Loading(library) => self.note_loading(head.pid, library, t),
             Record::Signal(signal) => {
                 let is_target =
                     |wrapper: &Handle| wrapper.pid.0 == head.pid && wrapper.stat().is_some();
@@ -78,10 +76,15 @@ impl Recorder {
             Record::Lookup(direction, record, bytes) => {
                 let process = self.processes.id(head.pid, events);
                 let call = lookups::Call { process, direction, record, bytes };
-                self.lookups.record(&call, &self.names, events);
+                let names = self.names.entry(self.tenant_of(process)).or_default();
+                self.lookups.record(&call, names, events);
             }
             Record::Socket(kind, record) => {
                 let process = (head.pid != 0).then(|| self.processes.id(head.pid, events));
+                // The kernel cannot always tell when NCCL is loaded, and NCCL begins by listening.
+                if kind == Kind::Listening && head.pid != 0 && !self.scope.in_job(process) {
+                    self.adoption.hint(head.pid, Hint::NewProgram);
+                }
                 self.sockets.record(kind, &record, process, events);
             }
             Record::Collective(record) => self.ledgers.as_mut()?.mark(&record),
@@ -90,22 +93,64 @@ impl Recorder {
         Some(())
     }
 
-    fn note_loading(&mut self, pid: u32, t: HostTime) {
-        let known = self.processes.known(pid);
-        let Some(process) = known.filter(|known| self.scope.in_job(Some(*known))) else {
+    fn note_task(&mut self, kind: Kind, record: &TaskRecord) {
+        let (task, t) = (Task::told(record, self.invocations.take(record)), record.head.time);
+        let adopted = self.adoption.launch_of(&task);
+        match adopted.or((record.launch != 0).then_some(LaunchId(record.launch))) {
+            Some(launch) if self.jobs.is_left_by(launch, task.uid) => {
+                self.adopt_told(&task, HostTime(t));
+            }
+            None if kind == Kind::Program => self.consider(&task, Hint::NewProgram, HostTime(t)),
+            None if kind == Kind::Trainee => {
+                self.consider(&task, Hint::TrainingLibrary, HostTime(t))
+            }
+            // It was described as an outsider just before it was adopted.
+            Some(_) if record.launch == 0 && kind != Kind::Program => {}
+            launch => {
+                let facts = self.processes.introduce(&task, launch);
+                self.admit(Event { t: HostTime(t), body: Body::Process(facts.into()) });
+            }
+        }
+    }
+
+    fn note_loading(&mut self, pid: u32, library: String, t: HostTime) {
+        match self.processes.known(pid).filter(|known| self.scope.in_job(Some(*known))) {
+            Some(process) => {
+                self.processes.note_loaded(process, library);
+                self.demand.note_loading(process, t);
+            }
             // A child that has run no program of its own is yet to be introduced.
-            if self.kernel.as_ref().is_some_and(|kernel| kernel.launch_of(pid).is_some()) {
+            None if self.kernel.as_ref().is_some_and(|kernel| kernel.launch_of(pid).is_some()) => {
                 self.demand.linger(t);
             }
-            return self.adoption.hint(pid, Hint::TrainingLibrary);
-        };
-        self.demand.note_loading(process, t);
+            None => return self.adoption.hint(pid, Hint::TrainingLibrary),
+        }
         // Only that hook tells of the library's code.
-        if self.hook(true)
-            && let Some((ledgers, process)) =
-                self.ledgers.as_ref().zip(self.processes.open(process))
+        if self.hook(true) {
+            self.probe(Pid(pid), Happening::Mapped);
+        }
+    }
+
+    /// Tells the ledger of something that the kernel has not.
+    pub(super) fn probe(&self, pid: Pid, happening: Happening) {
+        self.ledgers.iter().for_each(|ledgers| ledgers.tell(pid, happening));
+    }
+
+    /// Takes note of what is known of a living process of the job.
+    pub(super) fn note_member(&mut self, facts: &ProcessFacts, t: HostTime) {
+        self.demand.note_process(facts, t);
+        let names = self.names.entry(self.tenant_of(facts.process)).or_default();
+        let master = facts.meeting_place().map(|(host, _)| host);
+        master.into_iter().chain(facts.variable("MASTER_ADDR")).for_each(|name| names.add(name));
+    }
+
+    /// Has the script of a Python outsider looked for, if it was described without one.
+    pub(super) fn note_outsider(&mut self, facts: &ProcessFacts) {
+        if facts.script.is_none()
+            && facts.program().contains("python")
+            && let Some(started) = self.processes.start_of(facts.pid)
         {
-            ledgers.adopt(process);
+            self.inspector.ask_for_script(facts, started);
         }
     }
 
@@ -114,31 +159,52 @@ impl Recorder {
         let (mut view_of, mut refused) = (None, None);
         match &event.body {
             Body::Process(facts) if facts.launch.is_some() => {
-                self.demand.note_process(facts, event.t);
-                let master = facts.meeting_place().map(|(host, _)| host);
-                master
-                    .into_iter()
-                    .chain(facts.variable("MASTER_ADDR"))
-                    .for_each(|name| self.names.add(name));
-                view_of = Some(facts.process).filter(|_| !self.watched.contains_key(&facts.netns));
+                self.note_member(facts, event.t);
+                // NCCL may fail on its nccl.conf before it has opened any socket.
+                let is_rank =
+                    RANK_LAUNCHERS.iter().any(|[rank, ..]| facts.variable(rank).is_some());
+                if is_rank || facts.script.is_some() || facts.environment.is_none() {
+                    self.inspector.ask(facts.process, Occasion::Started, &self.processes);
+                }
+                if !self.has_outlook(facts.netns, self.tenant_of(facts.process)) {
+                    view_of = Some(facts.process);
+                }
             }
+            Body::Process(facts) => self.note_outsider(facts),
             Body::Exit { process, .. } => {
-                self.note_libraries(false);
+                self.note_inspections(Duration::ZERO);
                 self.demand.forget(*process);
-                self.inspector.forget(*process);
                 self.lookups.forget(*process);
-                self.processes.forget(*process);
+                if let Some((facts, source)) = self.processes.forget(*process) {
+                    self.inspector.note_exit(facts, source, &event);
+                }
             }
+            Body::LaunchEnd { .. } => self.is_hook_review_due = true,
             Body::Socket { socket, change } => match change {
-                Change::Bind { asked: address, errno: Some(Errno::ADDRESS_IN_USE), .. }
-                | Change::Listen { local: address, errno: Some(Errno::ADDRESS_IN_USE), .. } => {
-                    refused = Some((*socket, address.port()))
+                Change::Bind {
+                    process,
+                    asked: address,
+                    errno: Some(Errno::ADDRESS_IN_USE),
+                    ..
+                }
+                | Change::Listen {
+                    process,
+                    local: address,
+                    errno: Some(Errno::ADDRESS_IN_USE),
+                    ..
+                } => {
+                    refused = Some((*socket, address.port()));
+                    self.inspect(*process, Occasion::FirstSocket);
                 }
                 Change::Connect { errno: Some(Errno::NO_ADDRESS), .. } => {
                     refused = Some((*socket, 0))
                 }
                 Change::Listen { process, backlog, .. } => {
                     view_of = Some(*process);
+                    let netns = self.processes.of_job().get(process).map(|facts| facts.netns);
+                    if let Some(watched) = netns.and_then(|netns| self.watched.get_mut(&netns)) {
+                        watched.network.is_stale = true;
+                    }
                     self.inspect(
                         *process,
                         if *backlog == nccl::BACKLOG {
@@ -155,30 +221,29 @@ impl Recorder {
                     self.inspect(*process, Occasion::FirstSocket);
                 }
                 Change::Message {
+                    process,
                     message: Message::StoreValue { value: Rendezvous::Name { text }, .. },
                     ..
-                } => self.names.add(text),
-                Change::Message { message: Message::ProxyRequest { host, .. }, .. }
-                    if self.names.own(host).is_none() =>
-                {
-                    return;
+                } => self.names.entry(self.tenant_of(*process)).or_default().add(text),
+                Change::Message {
+                    process, message: Message::ProxyRequest { host, .. }, ..
+                } => {
+                    if self.names.entry(self.tenant_of(*process)).or_default().own(host).is_none() {
+                        return;
+                    }
                 }
                 _ => {}
             },
             _ => {}
         }
         self.scope.admit(event, &mut self.out);
-        if let Some(process) = view_of.and_then(|process| self.processes.open(process))
-            && let Err(error) = self.watch(&process)
-        {
-            log::debug!("a process left before its namespaces were read: {error}");
-        }
+        view_of.into_iter().for_each(|process| self.look_through_member(process));
         refused.into_iter().for_each(|(socket, port)| self.examine(socket, port));
     }
 
     pub(super) fn inspect(&mut self, process: ProcessId, occasion: Occasion) {
         if self.scope.in_job(Some(process)) {
-            self.inspector.ask(process, occasion, || self.processes.open(process));
+            self.inspector.ask(process, occasion, &self.processes);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Lets go of what ended jobs have left, so that a recorder can stay on for good.
 //!
-//! A view of a namespace keeps a container's network and its root folder alive.
+//! A view of a namespace keeps a container's network alive.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -27,7 +27,10 @@ impl Recorder {
             living.extend(self.kernel.iter().flat_map(Kernel::launches));
         }
         let over = self.jobs.retire(&living);
-        self.watched.values_mut().for_each(|watched| watched.forget_jobs(&over));
+        for job in &over {
+            self.watched.values_mut().for_each(|watched| watched.forget_job(*job));
+            self.names.remove(&Some(*job));
+        }
         let unwatched = self.unwatch_the_unused().into_iter().map(JobNews::Unwatched);
         over.into_iter().map(JobNews::Over).chain(unwatched).collect()
     }
@@ -42,11 +45,8 @@ impl Recorder {
             match (users.get(&netns), self.watched.get_mut(&netns)) {
                 (Some(user), Some(watched)) => {
                     watched.used = Instant::now();
-                    if watched.is_seen_through_the_dead() {
-                        self.processes
-                            .open(*user)
-                            .into_iter()
-                            .for_each(|user| _ = self.watch(&user));
+                    if watched.view.process.stat().is_none() {
+                        self.look_through_member(*user);
                     }
                 }
                 (None, watched)
@@ -74,9 +74,6 @@ impl Recorder {
             self.watched.remove(netns);
             self.sockets.forget_namespace(*netns);
             self.processes.forget_outsiders(&self.scope.forget_namespace(*netns));
-        }
-        if self.watched.is_empty() {
-            self.names = Default::default();
         }
         unused
     }

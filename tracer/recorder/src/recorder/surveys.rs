@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use super::Recorder;
-use crate::libraries::Occasion;
+use crate::inspector::Occasion;
 use crate::snapshot::Entry;
 use crate::{holders, now};
 use ranksnoop_capture::{Body, Change, Event, Netns, TcpState};
@@ -58,7 +58,12 @@ impl Recorder {
             });
             self.sockets.found(netns, entry, owner, &mut events);
         }
-        events.into_iter().for_each(|event| self.scope.admit(event, &mut self.out));
+        for event in events {
+            if let Body::Process(facts) = &event.body {
+                self.note_outsider(facts);
+            }
+            self.scope.admit(event, &mut self.out);
+        }
     }
 
     pub(super) fn sample(&mut self) {
@@ -75,8 +80,7 @@ impl Recorder {
                 if let Some(progress) = sampled
                     && let Some(owner) = self.scope.job_owner(progress.socket)
                 {
-                    let launch = self.processes.of_job().get(&owner).and_then(|facts| facts.launch);
-                    let job = launch.and_then(|launch| self.jobs.of(launch));
+                    let job = self.processes.launch_of(owner).and_then(|one| self.jobs.of(one));
                     by_job.entry(job).or_default().push(progress);
                 }
             }

@@ -18,11 +18,12 @@ impl Recorder {
     pub(super) fn review_hook(&mut self) {
         self.notice_set_ups();
         let Some(kernel) = &self.kernel else { return };
-        let is_wanted = match kernel.hooks_transfers {
-            true => self.demand.is_any_starting(now()) || self.lookups.awaits_answer(),
-            // Then only this hook sees a job's messages.
-            false => self.hooks != Hooks::Watch || !self.processes.of_job().is_empty(),
-        };
+        // Before Linux 6.3 only this hook sees a job's messages.
+        let is_wanted_for_messages = !kernel.hooks_transfers
+            && (self.hooks != Hooks::Watch || self.demand.is_any_distributed());
+        let is_wanted = is_wanted_for_messages
+            || self.demand.is_any_starting(now())
+            || self.lookups.awaits_answer();
         if is_wanted {
             self.hook(true);
         } else if !self.demand.is_lingering(now()) && self.hook(false) {

@@ -346,6 +346,8 @@ impl<'c> Reader<'_, 'c> {
                 host.retired_until.max(retired.map(|one| self.clock.at(one.until)));
         }
         self.model.retired_sockets += retired.map_or(0, |retired| retired.sockets);
+        let groups_until = retired.and_then(|one| one.groups_until).map(|t| self.clock.at(t));
+        self.model.groups_retired_until = self.model.groups_retired_until.max(groups_until);
         self.model.cut_off |= self.capture.cut_off;
     }
 }

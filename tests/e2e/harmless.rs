@@ -1,0 +1,147 @@
+//! Probes and open files do nothing to a job that never asked for them.
+
+use std::path::Path;
+
+use crate::support::{Lab, Program, Running, nccl_library, torch, wait_until};
+
+const GDB: [&str; 5] = ["gdb", "-batch", "-nx", "-iex", "set debuginfod enabled off"];
+
+fn library() -> String {
+    nccl_library("2.21.5").display().to_string()
+}
+
+fn gdb(commands: &[&str]) -> Program {
+    commands.iter().fold(Program::new(&GDB), |gdb, command| gdb.args(&["-ex", command]))
+}
+
+/// Starts `watch` and the program, which calls NCCL once `watch` has decided whether to probe it.
+fn calling_under(lab: &Lab, outer: Program) -> (Running, Running) {
+    let mut watch = lab.watch(0, &["-v"]);
+    let job =
+        lab.spawn(0, lab.nccl_user(&library(), &["loop", &lab.path("end")]).under(&outer.words()));
+    watch.wait_for("libnccl.so.2 in pid");
+    lab.open("end.calls");
+    (watch, job)
+}
+
+#[test]
+fn an_nccl_program_runs_under_valgrind() {
+    let lab = Lab::new(1);
+    let (mut watch, mut job) = calling_under(&lab, Program::new(&["valgrind", "--tool=none"]));
+    job.wait_for("called");
+    lab.open("end");
+    job.succeeds();
+    watch.wait_for("] ended; ").stop();
+    lab.report().is_quiet().says(&["could not be counted while a debugger or valgrind"]);
+}
+
+#[test]
+fn a_debugger_that_starts_the_program_stops_at_an_nccl_call() {
+    let lab = Lab::new(1);
+    let commands = ["set breakpoint pending on", "break ncclGroupEnd", "run"];
+    let (_watch, mut job) = calling_under(&lab, gdb(&commands).args(&["--args"]));
+    wait_until(
+        "it stops or calls",
+        || job.output().contains("Breakpoint 1,") || job.output().contains("called"),
+        || job.output(),
+    );
+    assert!(!job.output().contains("called") && job.succeeds().contains("ncclGroupEnd ()"));
+}
+
+#[test]
+fn so_does_one_that_comes_later_and_the_probes_return_when_it_leaves() {
+    let lab = Lab::new(1);
+    let (_watch, mut job) = calling_under(&lab, Program::new(&["env"]));
+    job.wait_for("change 1: probed");
+    let commands = ["break *ncclGroupEnd", "continue", "continue", "detach"];
+    let output = lab.spawn(0, gdb(&commands).args(&["-p", &job.pid().to_string()])).succeeds();
+    assert_eq!(output.matches("Breakpoint 1,").count(), 2, "{output}");
+    job.wait_for("change 2: not probed").wait_for("change 3: probed");
+    lab.open("end");
+    job.succeeds();
+}
+
+#[test]
+fn strace_costs_no_probe() {
+    let lab = Lab::new(1);
+    let (_watch, mut job) = calling_under(&lab, Program::new(&["strace", "-o", "/dev/null"]));
+    job.wait_for("change 1: probed");
+}
+
+#[test]
+fn a_rank_whose_calls_a_debugger_hides_is_not_taken_to_be_behind() {
+    let lab = Lab::new(1);
+    let mut watch = lab.watch(0, &["-v"]);
+    let rank = |rank| Program::train(rank, 2, &["init", "work"]).env("TRAIN_COMPUTE", 0.05);
+    let mut ranks = [0, 1].map(|number| lab.spawn(0, rank(number)));
+    lab.wait_for_ledger(0, "it trains", |world| world.count() > 5);
+    let attach = gdb(&["continue"]).args(&[
+        "-iex",
+        "set auto-solib-add off",
+        "-p",
+        &ranks[1].pid().to_string(),
+    ]);
+    let _debugger = lab.spawn(0, attach);
+    watch.wait_for("took the probes out");
+    let counts = || lab.communicators(0).iter().map(|one| one.count()).collect::<Vec<_>>();
+    let is_far_ahead = || counts().iter().max().unwrap() - counts().iter().min().unwrap() > 250;
+    wait_until("the other rank's count is far ahead", is_far_ahead, || watch.output());
+    watch.stop();
+    lab.report().is_clean();
+    assert!(!watch.output().contains("rank-stalled"), "{}", watch.output());
+    ranks[0].stop();
+}
+
+#[test]
+fn a_jobs_folders_can_be_unmounted_as_soon_as_it_has_ended() {
+    let (lab, library) = (Lab::new(1), library());
+    let (folder, place) = (Path::new(&library).parent().unwrap().display(), lab.path("mounted"));
+    std::fs::create_dir(&place).unwrap();
+    let _watch = lab.watch(0, &[]);
+    // The shell is no rank, so that the job's first process is the one in the chroot.
+    let mounted_library = format!("{place}/libnccl.so.2");
+    for (source, enter, library) in [
+        (folder.to_string(), String::new(), &mounted_library),
+        ("/".into(), format!("chroot {place}"), &library),
+    ] {
+        let script =
+            format!("mount --bind {source} {place}; WORLD_SIZE=1 {enter} \"$@\"; umount {place}");
+        let mut job = lab.nccl_user(library, &["brief"]).under(&["sh", "-ec", &script, "sh"]);
+        job.variables.retain(|(name, _)| name != "WORLD_SIZE");
+        lab.spawn(0, job.clone()).succeeds();
+        lab.spawn(0, job.under(&["unshare", "--mount"])).succeeds();
+    }
+}
+
+/// Forks 64 workers, each of which loads a library, as those of torch.compile do. The last listens.
+const POOL: &str = "import os, socket, time, torch
+for worker in range(64):
+    loaded, tell = os.pipe()
+    if os.fork() == 0:
+        import readline
+        if worker == 63: listener = socket.create_server(('', 0)); print('last', os.getpid(), flush=True)
+        os.write(tell, b'.'); time.sleep(3600)
+    os.read(loaded, 1)
+time.sleep(3600)";
+
+#[test]
+fn a_pool_of_forked_workers_is_not_probed() {
+    let of_rank = format!(
+        "import subprocess, sys, torch.distributed as dist, time
+dist.init_process_group('gloo'); dist.destroy_process_group(); time.sleep(1); dist.init_process_group('gloo')
+subprocess.run([sys.executable, '-c', {POOL:?}])"
+    );
+    // The pool's parent and its last worker, with the rank or with those that might have been ranks.
+    for (code, expected) in [(of_rank.as_str(), 3), (POOL, 10)] {
+        let lab = Lab::new(1);
+        let mut watch = lab.watch(0, &["-v"]);
+        let mut program = Program::train(0, 1, &[]);
+        program.arguments = vec![torch("python"), "-c".into(), code.into()];
+        let mut job = lab.spawn(0, program);
+        let output = job.wait_for("last ").output();
+        let last = output.split("last ").nth(1).unwrap().trim();
+        watch.wait_for(&format!("in pid {last}"));
+        let probed = watch.output().lines().filter(|line| line.contains(" functions of ")).count();
+        assert!((3..=expected).contains(&probed), "{}", watch.output());
+    }
+}

@@ -1,0 +1,332 @@
+//! One look at a process, which puts probes on its new libraries or takes all of them out.
+//!
+//! A look waits for the process's memory lock and for its libraries' folders.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use aya::maps::MapData;
+use ranksnoop_ebpf::EntryPoint;
+use zerocopy::{FromZeros, transmute};
+
+use super::functions::Family;
+use super::mappings::{self, AddressSpace, MappedFile};
+use super::plan::{self, Plan, Role};
+use super::uprobes::Uprobes;
+use super::{debuggers, prober};
+use crate::client::Client;
+use crate::proc::{self, Handle};
+use crate::{job_files, now};
+use ranksnoop_capture::{Errno, HostTime, Library, Pid};
+
+/// How often to look at a process whose mappings change under the look.
+const ATTEMPTS: usize = 8;
+const MOST_PLANS: usize = 8192;
+/// These two are of one image, so that it cannot take the room of the others.
+const MOST_LIBRARIES: usize = 16;
+const MOST_ENTRY_POINTS: usize = 512;
+
+pub type EntryPoints = aya::maps::HashMap<MapData, [u64; 2], [u8; size_of::<EntryPoint>()]>;
+/// Device, inode, size and time of change.
+type FileId = (u64, u64, u64, [i64; 2]);
+
+/// One process between two `exec`s, or between a debugger's coming and going.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Image(pub u32);
+
+pub enum News {
+    /// Told before any call of it is counted. `started` is in clock ticks since boot.
+    Began {
+        image: Image,
+        pid: Pid,
+        started: u64,
+    },
+    Probed {
+        image: Image,
+        library: Library,
+        refused: Option<Errno>,
+        at: HostTime,
+    },
+    /// The process goes on without its probes, so its counts will be short.
+    Withdrawn(Image),
+    Ended(Image, HostTime),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Reasons {
+    pub has_executed: bool,
+    /// A fork is to get probes on the libraries that it shares with its parent too.
+    pub wants_inherited: bool,
+}
+
+pub struct Process {
+    handle: Handle,
+    memory: AddressSpace,
+    /// Once it has something to probe.
+    pub image: Option<Image>,
+    is_debugged: bool,
+    /// Its parent's files, which are passed over until they are wanted.
+    inherited: HashSet<MappedFile>,
+    examined: HashSet<MappedFile>,
+    addresses: HashSet<u64>,
+    probes: HashMap<(FileId, Family), Vec<OwnedFd>>,
+    told: HashSet<(Library, Option<Errno>)>,
+}
+
+/// What all looks share.
+pub struct Kit {
+    uprobes: nix::Result<Uprobes>,
+    entry_points: Mutex<EntryPoints>,
+    plans: Mutex<HashMap<(FileId, Role), Arc<Plan>>>,
+    images: AtomicU32,
+    client: Client,
+    news: Sender<News>,
+}
+
+impl Kit {
+    pub fn new(
+        uprobes: nix::Result<Uprobes>,
+        entry_points: EntryPoints,
+        client: Client,
+        news: Sender<News>,
+    ) -> Self {
+        let (plans, images) = Default::default();
+        Self { uprobes, entry_points: entry_points.into(), plans, images, client, news }
+    }
+
+    /// `known` is what the latest look at this pid left, and `present` the job's process that has
+    /// the pid now.
+    pub fn look(
+        &self,
+        mut known: Option<Box<Process>>,
+        present: Option<Handle>,
+        reasons: Reasons,
+    ) -> Option<Box<Process>> {
+        let is_over = |process: &mut Box<Process>| {
+            // A look can overtake the notice of an `exec`, and the new program then has its probes.
+            present.is_none()
+                || process.memory.is_gone()
+                || reasons.has_executed && !process.memory.is_that_of(&process.handle)
+        };
+        known.take_if(is_over).into_iter().for_each(|mut process| self.release(&mut process));
+        let mut process = match known {
+            Some(process) => process,
+            None => Process::new(present?)?.into(),
+        };
+        if reasons.wants_inherited {
+            process.inherited.clear();
+        }
+        self.note_debugger(&mut process);
+        for attempts_left in (0..ATTEMPTS).rev() {
+            let failures = self.examine(&mut process);
+            let is_last = attempts_left == 0 || failures.iter().all(|one| one.2 == Errno::BUSY);
+            for (file, family, errno) in failures.into_iter().filter(|_| is_last) {
+                log::debug!("cannot probe {} in pid {}: {errno}", file.path, process.handle.pid);
+                process.examined.insert(file);
+                family.into_iter().for_each(|family| self.tell(&mut process, family, Some(errno)));
+            }
+            if is_last {
+                break;
+            }
+        }
+        Some(process)
+    }
+
+    /// Starts a new image if a debugger has come or gone.
+    fn note_debugger(&self, process: &mut Process) {
+        let is_debugged = debuggers::is_debugged(&process.handle);
+        if std::mem::replace(&mut process.is_debugged, is_debugged) != is_debugged {
+            process.image.into_iter().for_each(|image| _ = self.news.send(News::Withdrawn(image)));
+            self.release(process);
+        }
+    }
+
+    fn release(&self, process: &mut Process) {
+        let (pid, probes) = (process.handle.pid, std::mem::take(&mut process.probes));
+        if !probes.is_empty() {
+            // Closing a probe waits for the kernel, and one library must not wait for another.
+            for library in probes.into_values() {
+                drop(std::thread::Builder::new().spawn(move || drop(library)));
+            }
+            log::debug!("took the probes out of pid {pid}");
+        }
+        for address in process.addresses.drain() {
+            let _ = locked(&self.entry_points).remove(&[pid.0.into(), address]);
+        }
+        (process.examined, process.told) = Default::default();
+        process
+            .image
+            .take()
+            .into_iter()
+            .for_each(|one| _ = self.news.send(News::Ended(one, now())));
+    }
+
+    /// Probes the files that are new or have moved, and gives those for which that failed.
+    fn examine(&self, process: &mut Process) -> Vec<(MappedFile, Option<Family>, Errno)> {
+        let (program, mut failures) = (process.handle.link("exe"), Vec::new());
+        let role = |file: &MappedFile| match Role::by_name(&file.path) {
+            _ if program.as_ref() == Some(&file.path) => Role::Program,
+            named => named.unwrap_or(Role::Other),
+        };
+        let files = process.memory.files();
+        let is_off_limits = process.is_debugged || files.iter().any(debuggers::translates_code);
+        let own = files.into_iter().filter(|file| !process.inherited.contains(file));
+        let (old, mut new): (Vec<_>, Vec<_>) = own.partition(|one| process.examined.contains(one));
+        process.examined = old.into_iter().collect();
+        new.sort_by_cached_key(role);
+        for mapped in new {
+            let role = role(&mapped);
+            let failure = match self.plan(&process.handle, &mapped, role) {
+                Ok((.., plan)) if is_off_limits => {
+                    plan.keys().next().map(|family| (Some(*family), Errno::BUSY))
+                }
+                Ok((place, id, plan)) => plan.iter().find_map(|(family, points)| {
+                    let probed = self.probe(process, &mapped, (&place, id), *family, points);
+                    Some((Some(*family), probed.err()?))
+                }),
+                Err(error) => {
+                    let family = if let Role::Named(family) = role { Some(family) } else { None };
+                    Some((family, Errno(error.raw_os_error().unwrap_or(libc::EIO))))
+                }
+            };
+            match failure {
+                Some((family, errno)) => failures.push((mapped, family, errno)),
+                None => drop(process.examined.insert(mapped)),
+            }
+        }
+        failures
+    }
+
+    /// A file that is read or probed is first detached from the job's mounts.
+    fn plan(
+        &self,
+        process: &Handle,
+        mapped: &MappedFile,
+        role: Role,
+    ) -> io::Result<(File, FileId, Arc<Plan>)> {
+        let place = mapped.place(process)?;
+        let facts = place.metadata()?;
+        let id = (facts.dev(), facts.ino(), facts.len(), [facts.mtime(), facts.mtime_nsec()]);
+        let known = locked(&self.plans).get(&(id, role)).cloned();
+        let known = known.or_else(|| (!facts.is_file()).then(Arc::default));
+        if let Some(plan) = known.clone().filter(|plan| plan.is_empty()) {
+            return Ok((place, id, plan));
+        }
+        let place = job_files::detached(place, process);
+        let plan = match known {
+            Some(plan) => plan,
+            None => plan::of(&mappings::open(&place, process)?, role).into(),
+        };
+        let mut plans = locked(&self.plans);
+        if plans.len() >= MOST_PLANS {
+            plans.clear();
+        }
+        plans.insert((id, role), plan.clone());
+        Ok((place, id, plan))
+    }
+
+    fn probe(
+        &self,
+        process: &mut Process,
+        mapped: &MappedFile,
+        (file, id): (&File, FileId),
+        family: Family,
+        points: &[(u64, EntryPoint)],
+    ) -> Result<(), Errno> {
+        self.client.check(&process.handle).or(Err(Errno(libc::EPERM)))?;
+        let (pid, is_new) = (process.handle.pid, !process.probes.contains_key(&(id, family)));
+        if is_new && points.iter().any(|(offset, _)| mapped.addresses(*offset).next().is_none()) {
+            return Err(Errno(libc::EFAULT));
+        }
+        if is_new && process.probes.len() >= MOST_LIBRARIES {
+            return Err(Errno(libc::ENOSPC));
+        }
+        let Image(image) = self.image(process).ok_or(Errno(libc::ESRCH))?;
+        let places = points.iter().flat_map(|(offset, point)| {
+            mapped.addresses(*offset).map(move |address| (address, *point))
+        });
+        for (address, point) in [(0, EntryPoint::new_zeroed())].into_iter().chain(places) {
+            let value: [u8; size_of::<EntryPoint>()] = transmute!(EntryPoint { image, ..point });
+            if process.addresses.len() >= MOST_ENTRY_POINTS
+                || locked(&self.entry_points).insert([pid.0.into(), address], value, 0).is_err()
+            {
+                return Err(Errno(libc::ENOSPC));
+            }
+            process.addresses.insert(address);
+        }
+        if is_new {
+            // Reading the library may have taken long enough for a debugger to come.
+            if debuggers::is_debugged(&process.handle) {
+                self.note_debugger(process);
+                return Err(Errno::BUSY);
+            }
+            let offsets: Vec<u64> = points.iter().map(|(offset, _)| *offset).collect();
+            let uprobes = self.uprobes.as_ref().map_err(|errno| *errno);
+            let probes = uprobes.and_then(|uprobes| uprobes.attach(file, &offsets, pid));
+            let probes = probes.map_err(|errno| Errno(errno as i32))?;
+            // The kernel took the pid, which by then may have been another's.
+            process.handle.stat().ok_or(Errno(libc::ESRCH))?;
+            process.probes.insert((id, family), probes);
+            log::debug!("probed {} functions of {} in pid {pid}", offsets.len(), mapped.path);
+            self.tell(process, family, None);
+        }
+        Ok(())
+    }
+
+    fn image(&self, process: &mut Process) -> Option<Image> {
+        if process.image.is_none() {
+            let (pid, started) = (process.handle.pid, process.handle.stat()?.starttime);
+            let image = Image(self.images.fetch_add(1, Ordering::Relaxed) + 1);
+            process.image = Some(image);
+            self.news.send(News::Began { image, pid, started }).ok()?;
+        }
+        process.image
+    }
+
+    fn tell(&self, process: &mut Process, family: Family, refused: Option<Errno>) {
+        if let Family::Library(library) = family
+            && process.handle.has_running_thread()
+            && process.told.insert((library, refused))
+            && let Some(image) = self.image(process)
+        {
+            let _ = self.news.send(News::Probed { image, library, refused, at: now() });
+        }
+    }
+}
+
+impl Process {
+    fn new(handle: Handle) -> Option<Self> {
+        let (memory, stat) = (AddressSpace::of(&handle)?, handle.stat()?);
+        let parent = Handle::open(Pid(stat.ppid as u32)).filter(|_| prober::is_fork(handle.pid.0));
+        let parents_memory = parent.as_ref().and_then(AddressSpace::of);
+        let inherited = parents_memory.iter().flat_map(AddressSpace::files).collect();
+        let (image, is_debugged, examined, addresses, probes, told) = Default::default();
+        Some(Self {
+            handle,
+            memory,
+            image,
+            is_debugged,
+            inherited,
+            examined,
+            addresses,
+            probes,
+            told,
+        })
+    }
+
+    /// Whether it has ended, or a debugger has come or gone. Unlike a look, this waits for nothing.
+    pub fn is_outdated(&self) -> bool {
+        !self.handle.stat().is_some_and(|stat| proc::is_alive(&stat))
+            || self.image.is_some() && debuggers::is_debugged(&self.handle) != self.is_debugged
+    }
+}
+
+fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
