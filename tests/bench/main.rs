@@ -5,6 +5,8 @@
 
 mod comparison;
 mod footprint;
+mod forks;
+mod growth;
 mod hosts;
 mod ledger;
 mod loops;
@@ -37,6 +39,10 @@ enum Row {
     Flood,
     Launch,
     Memory,
+    Parents,
+    MadeGroups,
+    Unknown,
+    Forks,
     Jobs,
     Report,
     Groups,
@@ -109,6 +115,10 @@ fn measure(row: Row, rounds: impl Fn(u32) -> u32) {
         Row::Flood => footprint::flood(lab, rounds(3)),
         Row::Launch => footprint::launch(lab, rounds(9)),
         Row::Memory => footprint::memory(lab),
+        Row::Parents => growth::parents(lab),
+        Row::MadeGroups => growth::groups(lab),
+        Row::Unknown => growth::unknown_events(lab),
+        Row::Forks => forks::compare(lab),
         Row::Jobs => {
             node::eight_jobs(lab);
             node::a_thousand_jobs(lab);
