@@ -179,7 +179,10 @@ fn a_start_up_that_goes_on_after_the_attachment_is_followed_to_its_end() {
     let mut attached = lab.spawn(0, to(&lab, &head));
     attached.wait_for("attached to");
     lab.spawn(1, agent(1)).succeeds();
-    assert_eq!(Outcome::printed_by(&mut attached).is_clean().column("ranks", "stage")[0], "done");
+    assert_eq!(
+        Outcome::printed_by(&mut attached).lacks_ranks_of(2).column("ranks", "stage")[0],
+        "done"
+    );
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::support::{Lab, Program, Running, nccl_library, torch, wait_until};
+use crate::support::{Lab, Program, Running, nccl_library, stop_all, torch, wait_until};
 
 const GDB: [&str; 5] = ["gdb", "-batch", "-nx", "-iex", "set debuginfod enabled off"];
 
@@ -51,14 +51,20 @@ fn a_debugger_that_starts_the_program_stops_at_an_nccl_call() {
 #[test]
 fn so_does_one_that_comes_later_and_the_probes_return_when_it_leaves() {
     let lab = Lab::new(1);
-    let (_watch, mut job) = calling_under(&lab, Program::new(&["env"]));
-    job.wait_for("change 1: probed");
+    // A copy, which no other test's recorder has probes on.
+    let own_library = lab.path("libnccl.so.2");
+    std::fs::copy(library(), &own_library).unwrap();
+    let _watch = lab.watch(0, &[]);
+    let rank = || lab.spawn(0, lab.nccl_user(&own_library, &["loop", &lab.path("end")]));
+    let mut ranks = [rank(), rank()];
+    ranks.iter_mut().for_each(|rank| _ = rank.wait_for("change 1: probed"));
+    lab.open("end.calls");
     let commands = ["break *ncclGroupEnd", "continue", "continue", "detach"];
-    let output = lab.spawn(0, gdb(&commands).args(&["-p", &job.pid().to_string()])).succeeds();
+    let output = lab.spawn(0, gdb(&commands).args(&["-p", &ranks[0].pid().to_string()])).succeeds();
     assert_eq!(output.matches("Breakpoint 1,").count(), 2, "{output}");
-    job.wait_for("change 2: not probed").wait_for("change 3: probed");
+    ranks.iter_mut().for_each(|rank| _ = rank.wait_for("change 3: probed"));
     lab.open("end");
-    job.succeeds();
+    ranks.iter_mut().for_each(|rank| drop(rank.succeeds()));
 }
 
 #[test]
@@ -70,26 +76,20 @@ fn strace_costs_no_probe() {
 
 #[test]
 fn a_rank_whose_calls_a_debugger_hides_is_not_taken_to_be_behind() {
-    let lab = Lab::new(1);
-    let mut watch = lab.watch(0, &["-v"]);
+    let lab = Lab::new(2);
+    let mut watches = [0, 1].map(|host| lab.watch(host, &["-v"]));
     let rank = |rank| Program::train(rank, 2, &["init", "work"]).env("TRAIN_COMPUTE", 0.05);
-    let mut ranks = [0, 1].map(|number| lab.spawn(0, rank(number)));
-    lab.wait_for_ledger(0, "it trains", |world| world.count() > 5);
-    let attach = gdb(&["continue"]).args(&[
-        "-iex",
-        "set auto-solib-add off",
-        "-p",
-        &ranks[1].pid().to_string(),
-    ]);
-    let _debugger = lab.spawn(0, attach);
-    watch.wait_for("took the probes out");
-    let counts = || lab.communicators(0).iter().map(|one| one.count()).collect::<Vec<_>>();
-    let is_far_ahead = || counts().iter().max().unwrap() - counts().iter().min().unwrap() > 250;
-    wait_until("the other rank's count is far ahead", is_far_ahead, || watch.output());
-    watch.stop();
+    let ranks = [0, 1].map(|host| lab.spawn(host, rank(host)));
+    lab.wait_for_ledger(1, "it trains", |world| world.count() > 5);
+    let attach = ["-iex", "set auto-solib-add off", "-p", &ranks[1].pid().to_string()];
+    let _debugger = lab.spawn(1, gdb(&["continue"]).args(&attach));
+    watches[1].wait_for("took the probes out");
+    lab.wait_for_ledger(1, "its count is doubted", |world| !world.is_seen());
+    let hidden_from = lab.communicators(1)[0].count();
+    lab.wait_for_ledger(0, "the other is far ahead", |world| world.count() > hidden_from + 250);
+    stop_all(&mut watches);
     lab.report().is_clean();
-    assert!(!watch.output().contains("rank-stalled"), "{}", watch.output());
-    ranks[0].stop();
+    assert!(watches.iter().all(|watch| !watch.output().contains("rank-stalled")));
 }
 
 #[test]

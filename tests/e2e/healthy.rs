@@ -106,7 +106,7 @@ fn torchrun_c10d_beside_an_untraced_agent_that_has_the_port() {
     let untraced = lab.spawn(0, agent.clone());
     lab.wait_for_socket(0, "LISTEN.*:29400");
     all_succeed([lab.run(0, agent), untraced]);
-    lab.report().is_clean();
+    lab.report().lacks_ranks_of(2);
 }
 
 #[test]

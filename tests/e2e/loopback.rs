@@ -91,8 +91,12 @@ fn gloo_on_loopback_that_only_dials_out_is_a_note() {
     for mut rank in [0, 1].map(|rank| lab.run(rank, Program::train(rank, 2, &[]))) {
         assert!(!rank.succeeds().contains("error["));
     }
-    for report in [lab.report(), lab.report_of(0), lab.report_of(1)] {
-        assert_eq!(report.says(&["clean"]).findings(), ["note[loopback-advertised]"]);
+    lab.report().notes(&["loopback-advertised"]);
+    for report in [lab.report_of(0), lab.report_of(1)] {
+        assert_eq!(
+            report.says(&["1 of 2 ranks was seen"]).findings(),
+            ["note[loopback-advertised]"]
+        );
     }
 }
 

@@ -162,9 +162,10 @@ fn a_relay_that_loses_nothing_is_a_note() {
         for mut rank in [0, 1].map(|rank| lab.run(rank, lab.nccl(&library, "job", rank, 2))) {
             assert!(!rank.succeeds().contains(CODE));
         }
-        for report in [lab.report(), lab.report_of(0), lab.report_of(1)] {
+        lab.report().notes(&["connection-intercepted"]);
+        for report in [lab.report_of(0), lab.report_of(1)] {
             assert_eq!(report.findings(), ["note[connection-intercepted]"]);
-            assert_eq!(report.json["verdict"], "clean");
+            report.says(&["1 of 2 ranks was seen"]);
         }
     }
 }
@@ -200,8 +201,9 @@ fn plain_nat_is_neither() {
     );
     lab.run(0, Program::train(0, 2, &[])).succeeds();
     worker.succeeds();
-    for report in [lab.report(), lab.report_of(0), lab.report_of(1)] {
-        report.is_clean();
+    lab.report().is_clean();
+    for report in [lab.report_of(0), lab.report_of(1)] {
+        report.lacks_ranks_of(2);
     }
 }
 

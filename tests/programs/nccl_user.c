@@ -2,6 +2,7 @@
  *
  *   loop FILE   Says whenever a probe comes or goes. Calls NCCL while FILE.calls exists, and ends once FILE does.
  *   brief       Listens as a rank does, and ends as soon as it is probed.
+ *   debug       Attaches to itself once it is probed, and prints how long the probes take to come out.
  *   forks N     Forks N sleepers. Prints how long that holds up its own mmap, and a sibling's fork. */
 
 #include <dlfcn.h>
@@ -12,6 +13,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -80,9 +82,31 @@ static void forks(char *path, int count) {
     waitpid(sibling, 0, 0);
 }
 
+static void debug(char *path) {
+    int loaded[2];
+    void *last;
+    if (pipe(loaded)) exit(2);
+    pid_t child = fork();
+    if (!child) {
+        load(path);
+        /* The last to be probed is the last to be let go. */
+        last = dlsym(dlopen(path, RTLD_NOW), "ncclCommInitAll");
+        while (*(volatile unsigned char *)last != 0xcc) usleep(10000);
+        sleep(1);
+        if (write(loaded[1], &last, sizeof last) > 0) pause();
+    }
+    if (read(loaded[0], &last, sizeof last) < 0) exit(2);
+    double began = now();
+    ptrace(PTRACE_ATTACH, child, 0, 0), waitpid(child, 0, 0);
+    while ((ptrace(PTRACE_PEEKTEXT, child, last, 0) & 0xff) == 0xcc) usleep(1000);
+    printf("out after: %.0f ms\n", now() - began);
+    kill(child, SIGKILL);
+}
+
 int main(int count, char **arguments) {
     setvbuf(stdout, 0, _IOLBF, 0);
     if (!strcmp(arguments[2], "forks")) return forks(arguments[1], atoi(arguments[3])), 0;
+    if (!strcmp(arguments[2], "debug")) return debug(arguments[1]), 0;
     load(arguments[1]);
     if (!strcmp(arguments[2], "loop")) return loop(arguments[3]), 0;
     listen(socket(AF_INET, SOCK_STREAM, 0), 1);

@@ -98,6 +98,8 @@ impl Hosts {
         let mut previous = None;
         for word in list.split(separates).filter(|word| !word.is_empty()) {
             let kind = match previous {
+                // An option of ssh's is to be refused as a name.
+                _ if word.starts_with('-') => self.add_pattern(word).map(|()| Word::Host)?,
                 None if word.contains('=') => {
                     bail!("`{}` is a setting, and has no host", inert(word))
                 }
@@ -243,9 +245,8 @@ mod tests {
 
     #[test]
     fn options_and_shell_text_are_no_names() {
-        assert!(names("-oProxyCommand=x").unwrap_err().contains("has no host"));
-        assert_eq!(names("a -oProxyCommand=x").unwrap(), "a");
-        for list in ["-oProxyCommand", "ada@-x", "-x@a", "a;b", "$(id)", "`id`", "a'b", "a]", "8"] {
+        for list in ["-oProxyCommand=x", "ada@-x", "-x@a", "a;b", "$(id)", "`id`", "a'b", "a]", "8"]
+        {
             assert!(names(list).unwrap_err().contains("is no host name"), "{list}");
         }
         assert!(!names("a\x1bc").unwrap_err().contains('\x1b'));

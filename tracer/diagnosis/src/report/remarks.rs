@@ -91,7 +91,7 @@ fn gpus_and_fabric(model: &Model) -> impl Iterator<Item = String> {
 fn unprobed(model: &Model) -> Option<String> {
     let (library, errno) = model.processes.iter().find_map(|process| process.unprobed.first())?;
     let reason = match *errno {
-        Errno::BUSY => "while a debugger or valgrind had the process".into(),
+        Errno::BUSY => "while a debugger or valgrind was at work on that library".into(),
         errno => format!("({errno})"),
     };
     Some(format!(

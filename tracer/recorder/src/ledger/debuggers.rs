@@ -3,8 +3,15 @@
 //! A probe is a breakpoint instruction in the process's code. The kernel takes a debugger's
 //! breakpoint at that address for its own. A program that translates code, as valgrind does, copies
 //! the instruction to where the kernel does not know it, and the process dies of SIGTRAP.
+//!
+//! The kernel knows a probe by its file and offset. In a process that has ever had one, it swallows
+//! a debugger's breakpoint for as long as any process has a probe at that place. So a debugger that
+//! attaches costs every process its probes on the same libraries.
+
+use std::collections::{HashMap, HashSet};
 
 use super::mappings::MappedFile;
+use super::probing::FileId;
 use crate::proc::Handle;
 use ranksnoop_capture::Pid;
 
@@ -14,6 +21,30 @@ const ONLOOKERS: [&str; 2] = ["py-spy", "strace"];
 const TRANSLATORS: [&str; 4] = ["libdynamorio.", "libpinvm.", "pinbin", "qemu-"];
 /// How the names of valgrind's tools end, as in `memcheck-amd64-linux`.
 const VALGRIND_TOOLS: [&str; 2] = ["-amd64-linux", "-arm64-linux"];
+
+/// The libraries that have had probes in each process that a debugger has now.
+#[derive(Default)]
+pub struct Debuggees {
+    libraries: HashMap<Pid, HashSet<FileId>>,
+    /// It grows with each change.
+    pub version: u64,
+}
+
+impl Debuggees {
+    pub fn add(&mut self, pid: Pid, probed: &HashSet<FileId>) {
+        if !probed.is_empty() && self.libraries.insert(pid, probed.clone()).is_none() {
+            self.version += 1;
+        }
+    }
+
+    pub fn remove(&mut self, pid: Pid) {
+        self.version += u64::from(self.libraries.remove(&pid).is_some());
+    }
+
+    pub fn use_any_of(&self, libraries: &HashSet<FileId>) -> bool {
+        self.libraries.values().any(|theirs| !theirs.is_disjoint(libraries))
+    }
+}
 
 pub fn is_debugged(process: &Handle) -> bool {
     let Some(tracer @ 1..) = process.status().map(|status| status.tracerpid) else { return false };

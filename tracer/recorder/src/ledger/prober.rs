@@ -92,7 +92,7 @@ impl Hints {
 
 impl Prober {
     fn run(mut self, hints: &Receiver<(Pid, Happening)>, bell: &EventFd) {
-        let mut last_sweep = Instant::now();
+        let (mut last_sweep, mut debuggees_version) = (Instant::now(), 0);
         loop {
             let is_busy = self.tracked.values().any(|tracked| tracked.is_under_way);
             let sources = [self.notices.as_fd(), self.looks.bell(), bell.as_fd()];
@@ -112,6 +112,12 @@ impl Prober {
             }
             while let Some((pid, process)) = self.looks.next(Duration::ZERO) {
                 self.take_back(pid, process);
+            }
+            let version = self.kit.debuggees_version();
+            if std::mem::replace(&mut debuggees_version, version) != version {
+                let affected = self.tracked.values_mut();
+                let affected = affected.filter(|one| one.image.is_some() || one.is_under_way);
+                affected.for_each(|tracked| _ = tracked.reasons.get_or_insert_default());
             }
             if last_sweep.elapsed() >= SWEEP {
                 last_sweep = Instant::now();

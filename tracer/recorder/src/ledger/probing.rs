@@ -15,6 +15,7 @@ use aya::maps::MapData;
 use ranksnoop_ebpf::EntryPoint;
 use zerocopy::{FromZeros, transmute};
 
+use super::debuggers::Debuggees;
 use super::functions::Family;
 use super::mappings::{self, AddressSpace, MappedFile};
 use super::plan::{self, Plan, Role};
@@ -34,7 +35,7 @@ const MOST_ENTRY_POINTS: usize = 512;
 
 pub type EntryPoints = aya::maps::HashMap<MapData, [u64; 2], [u8; size_of::<EntryPoint>()]>;
 /// Device, inode, size and time of change.
-type FileId = (u64, u64, u64, [i64; 2]);
+pub type FileId = (u64, u64, u64, [i64; 2]);
 
 /// One process between two `exec`s, or between a debugger's coming and going.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,6 +72,11 @@ pub struct Process {
     /// Once it has something to probe.
     pub image: Option<Image>,
     is_debugged: bool,
+    /// A debugger has it, or another process with one of its `libraries`.
+    is_withheld: bool,
+    /// Those that have something to probe, and those that have ever had probes in this memory.
+    libraries: HashSet<FileId>,
+    ever_probed: HashSet<FileId>,
     /// Its parent's files, which are passed over until they are wanted.
     inherited: HashSet<MappedFile>,
     examined: HashSet<MappedFile>,
@@ -84,6 +90,7 @@ pub struct Kit {
     uprobes: nix::Result<Uprobes>,
     entry_points: Mutex<EntryPoints>,
     plans: Mutex<HashMap<(FileId, Role), Arc<Plan>>>,
+    debuggees: Mutex<Debuggees>,
     images: AtomicU32,
     client: Client,
     news: Sender<News>,
@@ -96,8 +103,13 @@ impl Kit {
         client: Client,
         news: Sender<News>,
     ) -> Self {
-        let (plans, images) = Default::default();
-        Self { uprobes, entry_points: entry_points.into(), plans, images, client, news }
+        let (plans, debuggees, images) = Default::default();
+        Self { uprobes, entry_points: entry_points.into(), plans, debuggees, images, client, news }
+    }
+
+    /// When this changes, every process with a library needs a look.
+    pub fn debuggees_version(&self) -> u64 {
+        locked(&self.debuggees).version
     }
 
     /// `known` is what the latest look at this pid left, and `present` the job's process that has
@@ -114,7 +126,10 @@ impl Kit {
                 || process.memory.is_gone()
                 || reasons.has_executed && !process.memory.is_that_of(&process.handle)
         };
-        known.take_if(is_over).into_iter().for_each(|mut process| self.release(&mut process));
+        if let Some(mut process) = known.take_if(is_over) {
+            self.release(&mut process);
+            locked(&self.debuggees).remove(process.handle.pid);
+        }
         let mut process = match known {
             Some(process) => process,
             None => Process::new(present?)?.into(),
@@ -122,7 +137,7 @@ impl Kit {
         if reasons.wants_inherited {
             process.inherited.clear();
         }
-        self.note_debugger(&mut process);
+        self.mind_debuggers(&mut process);
         for attempts_left in (0..ATTEMPTS).rev() {
             let failures = self.examine(&mut process);
             let is_last = attempts_left == 0 || failures.iter().all(|one| one.2 == Errno::BUSY);
@@ -139,9 +154,17 @@ impl Kit {
     }
 
     /// Starts a new image if a debugger has come or gone.
-    fn note_debugger(&self, process: &mut Process) {
-        let is_debugged = debuggers::is_debugged(&process.handle);
-        if std::mem::replace(&mut process.is_debugged, is_debugged) != is_debugged {
+    fn mind_debuggers(&self, process: &mut Process) {
+        process.is_debugged = debuggers::is_debugged(&process.handle);
+        let mut debuggees = locked(&self.debuggees);
+        if process.is_debugged {
+            debuggees.add(process.handle.pid, &process.ever_probed);
+        } else {
+            debuggees.remove(process.handle.pid);
+        }
+        let is_withheld = process.is_debugged || debuggees.use_any_of(&process.libraries);
+        drop(debuggees);
+        if std::mem::replace(&mut process.is_withheld, is_withheld) != is_withheld {
             process.image.into_iter().for_each(|image| _ = self.news.send(News::Withdrawn(image)));
             self.release(process);
         }
@@ -175,7 +198,7 @@ impl Kit {
             named => named.unwrap_or(Role::Other),
         };
         let files = process.memory.files();
-        let is_off_limits = process.is_debugged || files.iter().any(debuggers::translates_code);
+        let is_translated = files.iter().any(debuggers::translates_code);
         let own = files.into_iter().filter(|file| !process.inherited.contains(file));
         let (old, mut new): (Vec<_>, Vec<_>) = own.partition(|one| process.examined.contains(one));
         process.examined = old.into_iter().collect();
@@ -183,7 +206,7 @@ impl Kit {
         for mapped in new {
             let role = role(&mapped);
             let failure = match self.plan(&process.handle, &mapped, role) {
-                Ok((.., plan)) if is_off_limits => {
+                Ok((.., plan)) if is_translated => {
                     plan.keys().next().map(|family| (Some(*family), Errno::BUSY))
                 }
                 Ok((place, id, plan)) => plan.iter().find_map(|(family, points)| {
@@ -240,6 +263,12 @@ impl Kit {
         points: &[(u64, EntryPoint)],
     ) -> Result<(), Errno> {
         self.client.check(&process.handle).or(Err(Errno(libc::EPERM)))?;
+        process.libraries.insert(id);
+        // Reading the library may have taken long enough for a debugger to come.
+        self.mind_debuggers(process);
+        if process.is_withheld {
+            return Err(Errno::BUSY);
+        }
         let (pid, is_new) = (process.handle.pid, !process.probes.contains_key(&(id, family)));
         if is_new && points.iter().any(|(offset, _)| mapped.addresses(*offset).next().is_none()) {
             return Err(Errno(libc::EFAULT));
@@ -261,11 +290,7 @@ impl Kit {
             process.addresses.insert(address);
         }
         if is_new {
-            // Reading the library may have taken long enough for a debugger to come.
-            if debuggers::is_debugged(&process.handle) {
-                self.note_debugger(process);
-                return Err(Errno::BUSY);
-            }
+            process.ever_probed.insert(id);
             let offsets: Vec<u64> = points.iter().map(|(offset, _)| *offset).collect();
             let uprobes = self.uprobes.as_ref().map_err(|errno| *errno);
             let probes = uprobes.and_then(|uprobes| uprobes.attach(file, &offsets, pid));
@@ -306,12 +331,16 @@ impl Process {
         let parent = Handle::open(Pid(stat.ppid as u32)).filter(|_| prober::is_fork(handle.pid.0));
         let parents_memory = parent.as_ref().and_then(AddressSpace::of);
         let inherited = parents_memory.iter().flat_map(AddressSpace::files).collect();
-        let (image, is_debugged, examined, addresses, probes, told) = Default::default();
+        let (image, is_debugged, is_withheld, libraries, ever_probed) = Default::default();
+        let (examined, addresses, probes, told) = Default::default();
         Some(Self {
             handle,
             memory,
             image,
             is_debugged,
+            is_withheld,
+            libraries,
+            ever_probed,
             inherited,
             examined,
             addresses,
@@ -323,7 +352,8 @@ impl Process {
     /// Whether it has ended, or a debugger has come or gone. Unlike a look, this waits for nothing.
     pub fn is_outdated(&self) -> bool {
         !self.handle.stat().is_some_and(|stat| proc::is_alive(&stat))
-            || self.image.is_some() && debuggers::is_debugged(&self.handle) != self.is_debugged
+            || !self.libraries.is_empty()
+                && debuggers::is_debugged(&self.handle) != self.is_debugged
     }
 }
 
