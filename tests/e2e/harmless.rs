@@ -89,7 +89,9 @@ fn a_rank_whose_calls_a_debugger_hides_is_not_taken_to_be_behind() {
     lab.wait_for_ledger(0, "the other is far ahead", |world| world.count() > hidden_from + 250);
     stop_all(&mut watches);
     lab.report().is_clean();
-    assert!(watches.iter().all(|watch| !watch.output().contains("rank-stalled")));
+    for host in [0, 1] {
+        lab.report_of(host).is_quiet().says(&["data was still moving"]);
+    }
 }
 
 #[test]

@@ -51,7 +51,10 @@ fn gloo_on_a_link_of_100_mbit() {
     assert_eq!([&row["to"], &row["interface"], &row["limit"]], ["node0", "eth0", "path"]);
     // The rate is per time spent sending, so it is the shaper's however busy this machine is.
     assert!((90e6..110e6).contains(&row["bits_per_second"].as_f64().unwrap()), "{row}");
-    lab.report_of(1).notes(&["network-bound"]);
+    assert_eq!(
+        lab.report_of(1).says(&["1 of 2 ranks was seen"]).findings(),
+        ["note[network-bound]"]
+    );
 }
 
 #[test]

@@ -58,6 +58,9 @@ impl Progress {
                 self.communicators.insert(made.communicator, made.process);
                 self.moved(made.process, [Some(event.t)]);
             }
+            Body::Probed { process, refused: Some(_), .. } => {
+                self.processes.entry(*process).and_modify(|signs| signs.has_ledger = false);
+            }
             Body::Ledger(ledger) => {
                 let Some(&owner) = self.communicators.get(&ledger.communicator) else { return };
                 self.moved(owner, ledger.latest.iter().map(|call| Some(call.at)));
