@@ -228,7 +228,8 @@ impl Recorder {
                 Change::Message {
                     process, message: Message::ProxyRequest { host, .. }, ..
                 } => {
-                    if self.names.entry(self.tenant_of(*process)).or_default().own(host).is_none() {
+                    let names = self.names.entry(self.tenant_of(*process)).or_default();
+                    if names.own(host).is_none() {
                         return;
                     }
                 }
