@@ -21,7 +21,8 @@ fn secrets(value: &Value, field: &str, found: &mut BTreeSet<String>) {
         Value::String(text) => {
             let ip = text.parse().or(text.parse().map(|socket: SocketAddr| socket.ip()));
             let everyones = ["fe80::", "ff00::", "localhost", "/etc/nccl.conf"].contains(&&**text);
-            let is_path = text.starts_with('/') && !field.starts_with("key");
+            let is_store_key = field.starts_with("key") || field == "prefix";
+            let is_path = text.starts_with('/') && !is_store_key;
             match ip {
                 _ if everyones => {}
                 Ok::<IpAddr, _>(ip) if ip.is_loopback() || ip.is_unspecified() => {}
