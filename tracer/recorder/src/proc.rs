@@ -73,6 +73,14 @@ impl Handle {
     pub fn has_running_thread(&self) -> bool {
         self.threads().any(|thread| thread.flags & StatFlags::PF_EXITING.bits() == 0)
     }
+
+    /// The kernel turns any fatal signal into a pending SIGKILL, and flags the thread that takes it.
+    pub fn is_being_killed(&self) -> bool {
+        let kill = 1 << (libc::SIGKILL - 1);
+        self.stat().is_none_or(|stat| {
+            stat.signal & kill != 0 || stat.flags & StatFlags::PF_SIGNALED.bits() != 0
+        })
+    }
 }
 
 /// A path that leads to an open file, whatever has become of its name.
@@ -105,4 +113,26 @@ pub fn all() -> impl Iterator<Item = Process> {
 /// A process whose main thread has ended reads as a zombie while its other threads run.
 pub fn is_alive(stat: &Stat) -> bool {
     stat.state != 'Z' || stat.num_threads > 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fatal_signal_shows_before_the_process_is_reaped() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let process = Handle::open(Pid(child.id())).unwrap();
+        let before = process.is_being_killed();
+        let pid = nix::unistd::Pid::from_raw(child.id() as i32);
+        nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
+        nix::sys::wait::waitid(
+            nix::sys::wait::Id::Pid(pid),
+            nix::sys::wait::WaitPidFlag::WEXITED | nix::sys::wait::WaitPidFlag::WNOWAIT,
+        )
+        .unwrap();
+        let after = process.is_being_killed();
+        child.wait().unwrap();
+        assert_eq!((before, after), (false, true));
+    }
 }

@@ -171,6 +171,10 @@ fn read(
     let subjects = [&rank].into_iter().chain(children.iter().map(|(child, _)| child));
     let mut seen = reader::ask(&target.handle, subjects.cloned().collect()).into_iter();
     target.client.check(&target.handle).ok()?;
+    // A fatal signal wakes a sleeping rank, which would then look as if it were spinning.
+    if target.handle.is_being_killed() {
+        return None;
+    }
 
     let own = seen.next().unwrap_or_default();
     let mut state = refined(main.state, &own, 0);
